@@ -1,0 +1,207 @@
+//! A limit in front of any service, on a client or a server.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::{Layer, Service};
+
+use super::demand::{Demand, DemandReader};
+use super::limiter::Grant;
+use super::quota::Quota;
+use super::throttle::{Admission, Throttle};
+use crate::error::Error;
+use crate::key::Key;
+
+/// Puts a [`Throttle`] in front of a service. Every service that it wraps, and every clone of
+/// those, shares the one limit.
+///
+/// A call waits in the throttle's line or fails with a typed [`Error`]. `poll_ready` is the inner
+/// service's own and reserves no permit.
+///
+/// ```
+/// use tower::{ServiceBuilder, ServiceExt};
+/// use tower_cluster::limit::{LimitLayer, Quota, Throttle, TokenBucket};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tower::BoxError> {
+/// let per_user = Throttle::new(TokenBucket::per_minute(1).per_key())?;
+/// let greeter = ServiceBuilder::new()
+///     .layer(LimitLayer::new(per_user).key(|user: &String| user.into()))
+///     .service_fn(async |user: String| Ok::<_, tower::BoxError>(format!("hello, {user}")));
+///
+/// assert_eq!(greeter.clone().oneshot("ann".into()).await?, "hello, ann");
+/// assert!(greeter.oneshot("ann".into()).await.unwrap_err().retry_after().is_some());
+/// # Ok(()) }
+/// ```
+pub struct LimitLayer<Q: Quota, Req> {
+    throttle: Throttle<Q>,
+    reader: Option<Arc<DemandReader<Req>>>,
+}
+
+impl<Q: Quota, Req> LimitLayer<Q, Req> {
+    /// Limits calls by `throttle`, at one permit each.
+    pub fn new(throttle: Throttle<Q>) -> Self {
+        Self {
+            throttle,
+            reader: None,
+        }
+    }
+
+    /// Adds a key for [`Keyed`](super::Keyed) limits to count by.
+    #[must_use]
+    pub fn key(mut self, key: impl Fn(&Req) -> Key<'_> + Send + Sync + 'static) -> Self {
+        self.reader().keys.push(Arc::new(key));
+        self
+    }
+
+    /// How many permits a request takes. The default is 1.
+    #[must_use]
+    pub fn cost(mut self, cost: impl Fn(&Req) -> u32 + Send + Sync + 'static) -> Self {
+        self.reader().cost = Some(Arc::new(cost));
+        self
+    }
+
+    /// Ranks requests: higher ones go first, and push the lowest out of a full line.
+    #[must_use]
+    pub fn priority(mut self, priority: impl Fn(&Req) -> u8 + Send + Sync + 'static) -> Self {
+        self.reader().priority = Some(Arc::new(priority));
+        self
+    }
+
+    fn reader(&mut self) -> &mut DemandReader<Req> {
+        Arc::make_mut(self.reader.get_or_insert_default())
+    }
+}
+
+impl<Q: Quota, Req, S> Layer<S> for LimitLayer<Q, Req> {
+    type Service = Limit<S, Q, Req>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Limit {
+            inner,
+            layer: self.clone(),
+        }
+    }
+}
+
+impl<Q: Quota, Req> Clone for LimitLayer<Q, Req> {
+    fn clone(&self) -> Self {
+        Self {
+            throttle: self.throttle.clone(),
+            reader: self.reader.clone(),
+        }
+    }
+}
+
+impl<Q: Quota, Req> fmt::Debug for LimitLayer<Q, Req> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LimitLayer").field(&self.throttle).finish()
+    }
+}
+
+/// The service of a [`LimitLayer`].
+pub struct Limit<S, Q: Quota, Req> {
+    inner: S,
+    layer: LimitLayer<Q, Req>,
+}
+
+impl<S: Service<Req> + Clone, Q: Quota, Req> Service<Req> for Limit<S, Q, Req> {
+    type Response = S::Response;
+    type Error = Error<S::Error>;
+    type Future = LimitFuture<S, Q, Req>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx).map_err(Error::Provider)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let LimitLayer { throttle, reader } = &self.layer;
+        let admission = match reader {
+            None => throttle.admit(&Demand::new()),
+            Some(reader) => throttle.admit(&reader.read(&request)),
+        };
+        let stage = match admission {
+            Admission::Decided(Some(Ok(grant))) => Stage::Called {
+                response: self.inner.call(request),
+                grant,
+            },
+            Admission::Decided(_) => Stage::Admitting {
+                admission,
+                call: None,
+            },
+            Admission::Waiting(_) => {
+                // It is this instance that reported ready, so the clone stays behind.
+                let clone = self.inner.clone();
+                let call = Some(Box::new((
+                    std::mem::replace(&mut self.inner, clone),
+                    request,
+                )));
+                Stage::Admitting { admission, call }
+            }
+        };
+        LimitFuture { stage }
+    }
+}
+
+impl<S: Clone, Q: Quota, Req> Clone for Limit<S, Q, Req> {
+    fn clone(&self) -> Self {
+        self.layer.layer(self.inner.clone())
+    }
+}
+
+impl<S: fmt::Debug, Q: Quota, Req> fmt::Debug for Limit<S, Q, Req> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Limit").field(&self.inner).finish()
+    }
+}
+
+pin_project! {
+    /// The future of a [`Limit`].
+    pub struct LimitFuture<S: Service<Req>, Q: Quota, Req> {
+        #[pin]
+        stage: Stage<S, Q, Req>,
+    }
+}
+
+pin_project! {
+    #[project = StageProjection]
+    enum Stage<S: Service<Req>, Q: Quota, Req> {
+        Admitting { admission: Admission<Q>, call: Option<Box<(S, Req)>> },
+        Called { #[pin] response: S::Future, grant: Grant },
+    }
+}
+
+impl<S: Service<Req>, Q: Quota, Req> Future for LimitFuture<S, Q, Req> {
+    type Output = Result<S::Response, Error<S::Error>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut stage = self.project().stage;
+        loop {
+            match stage.as_mut().project() {
+                StageProjection::Called { response, grant } => {
+                    let result = ready!(response.poll(cx));
+                    *grant = Grant::default();
+                    return Poll::Ready(result.map_err(Error::Provider));
+                }
+                StageProjection::Admitting { admission, call } => {
+                    let grant = ready!(admission.poll(cx))?;
+                    let (mut service, request) = *call.take().expect("polled after completion");
+                    let response = service.call(request);
+                    stage.set(Stage::Called { response, grant });
+                }
+            }
+        }
+    }
+}
+
+impl<S: Service<Req>, Q: Quota, Req> fmt::Debug for LimitFuture<S, Q, Req> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LimitFuture").finish_non_exhaustive()
+    }
+}

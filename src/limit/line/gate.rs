@@ -1,0 +1,165 @@
+//! What a line needs from whatever its calls are waiting to get through.
+
+use std::task::Waker;
+use std::time::Duration;
+
+use super::Line;
+use crate::error::Refusal;
+use crate::limit::demand::Demand;
+use crate::limit::limiter::{Ask, Denial, Wait};
+use crate::time::{Clock, Time};
+
+/// A limiter or a cluster: something that admits a call now, or says what it must wait for.
+pub(crate) trait Gate: Sized + Send + Sync + 'static {
+    type Call: Send;
+    type Pass: Send;
+
+    fn line(&self) -> &Line<Self>;
+
+    fn clock(&self) -> &Clock;
+
+    fn admit(&self, call: &mut Self::Call, turn: &Turn<'_>) -> Result<Self::Pass, Blocked>;
+
+    /// Takes back a pass whose caller left before collecting it.
+    fn revoke(&self, _: Self::Pass) {}
+
+    /// Where the line's task runs.
+    fn runtime(&self) -> Option<tokio::runtime::Handle> {
+        tokio::runtime::Handle::try_current().ok()
+    }
+}
+
+/// The circumstances of one try at a gate.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn<'a> {
+    pub(crate) now: Time,
+    /// When the permit counts as taken: before `now` for a waiter whose timer fired late.
+    pub(crate) date: Time,
+    pub(crate) waker: Option<&'a Waker>,
+    /// For a newcomer: the cost that waits in a lane and goes before it.
+    pub(crate) queued: Option<&'a dyn Fn(Lane) -> u64>,
+}
+
+impl<'a> Turn<'a> {
+    #[inline]
+    pub(crate) fn at(now: Time) -> Self {
+        Self {
+            now,
+            date: now,
+            waker: None,
+            queued: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn ahead(&self, lane: Lane) -> u64 {
+        self.queued.map_or(0, |queued| queued(lane))
+    }
+
+    /// Puts `demand` to a limiter whose waiters queue under `resource`.
+    #[inline]
+    pub(crate) fn ask<T>(
+        &self,
+        demand: &Demand<'_>,
+        resource: u64,
+        question: impl FnOnce(&Ask<'_>) -> Result<T, Denial>,
+    ) -> Result<T, Blocked> {
+        let ahead = |scope| self.ahead(Lane::new(resource, scope));
+        let mut ask = demand.ask(self.date);
+        ask.waker = self.waker;
+        if self.queued.is_some() {
+            ask.queued = Some(&ahead);
+        }
+        question(&ask).map_err(|denial| Blocked::denied(resource, denial))
+    }
+}
+
+/// The calls that wait for the same thing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Lane(pub(super) u64);
+
+impl Lane {
+    pub(crate) fn new(resource: u64, scope: u64) -> Self {
+        Self(mix(resource, scope))
+    }
+}
+
+/// Folds two identifiers into one.
+pub(crate) fn mix(first: u64, second: u64) -> u64 {
+    let pair = u128::from(first) << 64 | u128::from(second);
+    xxhash_rust::xxh3::xxh3_64(&pair.to_le_bytes())
+}
+
+/// Why a call cannot pass now, and what would change that.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Blocked {
+    pub(crate) resource: u64,
+    pub(crate) scope: u64,
+    /// When time alone would let it pass.
+    pub(crate) until: Time,
+    /// Whether a wake-up might let it pass sooner.
+    pub(crate) may_wake: bool,
+    pub(crate) cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    Limit,
+    TooCostly,
+    NoProvider,
+    Panicked,
+}
+
+impl Blocked {
+    /// Blocked until something wakes the line.
+    pub(crate) const fn on(resource: u64, cause: Cause) -> Self {
+        Self {
+            resource,
+            scope: 0,
+            until: Time::NEVER,
+            may_wake: true,
+            cause,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn denied(resource: u64, denial: Denial) -> Self {
+        let (until, cause) = match denial.wait {
+            Wait::Woken => (Time::NEVER, Cause::Limit),
+            Wait::Until(time) => (time, Cause::Limit),
+            Wait::Never => (Time::NEVER, Cause::TooCostly),
+        };
+        Self {
+            resource,
+            scope: denial.scope,
+            until,
+            may_wake: denial.wait == Wait::Woken,
+            cause,
+        }
+    }
+
+    pub(crate) fn lane(&self) -> Lane {
+        Lane::new(self.resource, self.scope)
+    }
+
+    /// Whether waiting from `now` until `deadline` could end in a pass.
+    pub(crate) fn is_worth_waiting(&self, now: Time, deadline: Time) -> bool {
+        match self.cause {
+            Cause::TooCostly | Cause::Panicked => false,
+            Cause::Limit | Cause::NoProvider => {
+                self.until <= deadline || (self.may_wake && now < deadline)
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn refusal(&self, now: Time) -> Refusal {
+        match (self.cause, self.until) {
+            (Cause::TooCostly, _) => Refusal::TooCostly,
+            (_, Time::NEVER) => Refusal::Busy,
+            (_, until) => Refusal::Limited {
+                retry_after: until.since(now).max(Duration::from_nanos(1)),
+            },
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Rate and concurrency limits.
+//!
+//! Pick a [`Quota`] by its promise, then use it by itself in a [`Throttle`], in front of a service
+//! with a [`LimitLayer`], or inside a cluster.
+
+mod algorithm;
+mod concurrency;
+mod demand;
+mod keyed;
+mod layer;
+mod leaky_bucket;
+mod limiter;
+pub(crate) mod line;
+mod pace;
+mod quota;
+mod reserve;
+mod signal;
+mod stack;
+mod tally;
+mod throttle;
+mod token_bucket;
+mod warm_up;
+mod window;
+
+pub use self::algorithm::{Algorithm, Locked};
+pub use self::concurrency::Concurrency;
+pub use self::demand::Demand;
+pub(crate) use self::demand::DemandReader;
+pub use self::keyed::Keyed;
+pub use self::layer::{Limit, LimitFuture, LimitLayer};
+pub use self::leaky_bucket::LeakyBucket;
+pub use self::limiter::{Ask, Denial, Grant, LimitStatus, Limiter, Release, Wait};
+pub use self::quota::{AnyQuota, Quota};
+pub use self::reserve::Reserve;
+pub use self::signal::Signal;
+pub use self::stack::Stack;
+pub use self::throttle::{Acquire, Throttle, ThrottleBuilder};
+pub use self::token_bucket::TokenBucket;
+pub use self::warm_up::WarmUp;
+pub use self::window::{FixedWindow, SlidingWindow};

@@ -1,0 +1,254 @@
+//! A rate that starts at a third and rises with traffic, by Sentinel's ramp.
+
+use std::time::Duration;
+
+use super::algorithm::{Algorithm, locked_quota};
+use super::limiter::{Ask, Grant, LimitStatus, Wait};
+use super::quota::Quota;
+use super::tally::Tally;
+use super::window::SlidingWindow;
+use crate::error::{ConfigError, ensure};
+use crate::time::Time;
+
+/// The warm rate divided by the cold one.
+const COLD_FACTOR: u64 = 3;
+const SECOND: u64 = 1_000_000_000;
+const MAX_PERIOD: Duration = Duration::from_secs(86_400);
+
+/// Protects a service with cold caches: the limit starts at a third of the rate, reaches all of it
+/// after about one period of heavy traffic, and falls again when traffic is light.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WarmUp {
+    window: SlidingWindow,
+    period: Duration,
+    paced: bool,
+}
+
+impl WarmUp {
+    /// Rises to `rate` permits a second. The excess in each second is turned away or waits.
+    pub fn per_second(rate: u32) -> Self {
+        Self {
+            window: SlidingWindow::per_second(rate),
+            period: Duration::from_secs(10),
+            paced: false,
+        }
+    }
+
+    /// How long the ramp takes under heavy traffic, up to a day. The default is 10 s.
+    #[must_use]
+    pub fn period(mut self, period: Duration) -> Self {
+        self.period = period;
+        self
+    }
+
+    /// Spaces calls evenly at the current limit, as a [`LeakyBucket`](super::LeakyBucket) does.
+    #[must_use]
+    pub fn paced(mut self) -> Self {
+        self.paced = true;
+        self
+    }
+
+    /// Counts each second in buckets; see [`SlidingWindow::buckets`].
+    #[must_use]
+    pub fn buckets(mut self, buckets: u32) -> Self {
+        self.window = self.window.buckets(buckets);
+        self
+    }
+
+    fn check_settings(&self) -> Result<(), ConfigError> {
+        ensure!(
+            !self.period.is_zero() && self.period <= MAX_PERIOD,
+            "a warm-up period must be longer than zero and at most a day, not {:?}",
+            self.period
+        );
+        ensure!(
+            !(self.paced && self.window.buckets.is_some()),
+            "a paced warm-up counts no buckets; set `paced` or `buckets`, not both"
+        );
+        self.window.validate()
+    }
+
+    fn rate(&self) -> u64 {
+        self.window.limit.into()
+    }
+
+    /// The stored permits at which the ramp ends, and how many more a cold limiter has.
+    fn ramp(&self) -> (u64, u64) {
+        let permits = self.period.as_nanos() * u128::from(self.rate());
+        let part = |permits: u128, parts: u64| (permits / u128::from(parts * SECOND)) as u64;
+        (
+            part(permits, COLD_FACTOR - 1),
+            part(2 * permits, COLD_FACTOR + 1),
+        )
+    }
+
+    /// The heat of the limiter in the second that holds `now`.
+    #[inline]
+    fn heat_at(&self, heat: Heat, now: Time) -> Heat {
+        match now.nanos_since(heat.second) / SECOND {
+            0 => heat,
+            seconds => self.after(heat, seconds),
+        }
+    }
+
+    fn after(&self, heat: Heat, seconds: u64) -> Heat {
+        let (rate, (warm, span)) = (self.rate(), self.ramp());
+        // Below one call a second, a cold limiter's own pace leaves seconds empty.
+        let idle = seconds > if rate < COLD_FACTOR { COLD_FACTOR } else { 1 };
+        let passed = if idle { 0 } else { heat.passed };
+        let mut stored = heat.stored;
+        if idle || stored < warm || passed < rate / COLD_FACTOR {
+            stored = stored
+                .saturating_add(seconds.saturating_mul(rate))
+                .min(warm + span);
+        }
+        self.heat(
+            stored.saturating_sub(passed),
+            heat.second.plus_nanos(seconds * SECOND),
+        )
+    }
+
+    fn heat(&self, stored: u64, second: Time) -> Heat {
+        let (warm, span) = self.ramp();
+        let span = u128::from(span.max(1));
+        let slowdown = span + u128::from((COLD_FACTOR - 1) * stored.saturating_sub(warm));
+        let permits = u128::from(self.rate()) * span;
+        Heat {
+            stored,
+            second,
+            passed: 0,
+            limit: ((permits / slowdown) as u64).max(1),
+            interval: SECOND as f64 * slowdown as f64 / permits as f64,
+        }
+    }
+
+    /// The earliest time at which `cost` fits if the heat stays as it is.
+    fn slot(&self, state: &Ramp, heat: Heat, cost: u64) -> Time {
+        if self.paced {
+            let gap = (cost as f64 * heat.interval).ceil() as u64;
+            return state.last.map_or(Time::ZERO, |last| last.plus_nanos(gap));
+        }
+        if cost > heat.limit {
+            // Too large for a cold second, it passes alone after the quiet that its size is worth.
+            let quiet = (cost * SECOND).div_ceil(heat.limit);
+            return state.last.unwrap_or(state.started).plus_nanos(quiet);
+        }
+        state.tally.room_at(self.window.window(), heat.limit, cost)
+    }
+
+    /// The limit changes every second, so a slot in a later second is worked out again there.
+    fn next_slot(&self, state: &Ramp, cost: u64) -> Time {
+        let (mut heat, mut earliest) = (state.heat, Time::ZERO);
+        for _ in 0..=COLD_FACTOR {
+            let slot = self.slot(state, heat, cost).max(earliest);
+            let then = self.heat_at(state.heat, slot);
+            if self.slot(state, then, cost) <= slot {
+                return slot;
+            }
+            (heat, earliest) = (then, slot);
+        }
+        let (warm, span) = self.ramp();
+        self.slot(state, self.heat(warm + span, heat.second), cost)
+    }
+}
+
+locked_quota!(WarmUp);
+
+/// What a [`WarmUp`] remembers.
+#[derive(Clone, Debug)]
+pub struct Ramp {
+    heat: Heat,
+    tally: Tally,
+    started: Time,
+    last: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Heat {
+    /// Unused permits pile up here: the more there are, the colder the limiter.
+    stored: u64,
+    second: Time,
+    passed: u64,
+    limit: u64,
+    interval: f64,
+}
+
+impl Algorithm for WarmUp {
+    type State = Ramp;
+
+    fn start(&self, provider: &str, key: Option<&[u8]>, now: Time) -> Ramp {
+        let (warm, span) = self.ramp();
+        Ramp {
+            heat: self.heat(warm + span, now),
+            tally: self.window.start(provider, key, now),
+            started: now,
+            last: None,
+        }
+    }
+
+    #[inline]
+    fn fits(&self, state: &mut Ramp, ask: &Ask<'_>) -> Result<(), Wait> {
+        state.heat = self.heat_at(state.heat, ask.now);
+        let (cost, ahead) = (u64::from(ask.cost), ask.ahead());
+        let used = state.tally.used(ask.now);
+        if !self.paced && used.saturating_add(ask.need()) <= state.heat.limit {
+            return Ok(());
+        }
+        if !self.paced && cost > self.rate() {
+            return Err(Wait::Never);
+        }
+        if ahead == 0 && self.slot(state, state.heat, cost) <= ask.now {
+            return Ok(());
+        }
+        // Those ahead may warm it up, so they are reckoned at the full rate.
+        let behind = match (self.paced, state.last) {
+            _ if ahead == 0 => Time::ZERO,
+            (true, last) => (last.unwrap_or(ask.now))
+                .plus_nanos(ask.need().saturating_mul(SECOND) / self.rate()),
+            (false, _) => (state
+                .tally
+                .room_at(self.window.window(), self.rate(), ask.need()))
+            .max(state.heat.second.plus_nanos(SECOND)),
+        };
+        let slot = self.next_slot(state, cost).max(behind);
+        Err(Wait::Until(slot.max(ask.now.plus_nanos(1))))
+    }
+
+    #[inline]
+    fn spend(&self, state: &mut Ramp, ask: &Ask<'_>) -> Grant {
+        if ask.cost > 0 {
+            state.heat.passed += u64::from(ask.cost);
+            state.last = state.last.max(Some(ask.now));
+        }
+        self.window.spend(&mut state.tally, ask)
+    }
+
+    fn refund(&self, state: &mut Ramp, ask: &Ask<'_>, _: Time) {
+        state.heat.passed = state.heat.passed.saturating_sub(ask.cost.into());
+        state.tally.refund(ask);
+        if self.paced && state.last == Some(ask.now) {
+            let gap = (f64::from(ask.cost) * state.heat.interval) as u64;
+            state.last = ask.now.as_nanos().checked_sub(gap).map(Time::from_nanos);
+        }
+    }
+
+    fn status(&self, state: &mut Ramp, now: Time) -> LimitStatus {
+        let heat = self.heat_at(state.heat, now);
+        match self.paced {
+            true => LimitStatus::new((self.slot(state, heat, 1) <= now).into(), 1),
+            false => LimitStatus::new(heat.limit.saturating_sub(state.tally.used(now)), heat.limit),
+        }
+    }
+
+    fn adopt(&self, old: &Self, state: &mut Ramp, now: Time) {
+        let heat = old.heat_at(state.heat, now);
+        let ((old_warm, old_span), (warm, span)) = (old.ramp(), self.ramp());
+        let coldness = heat.stored as f64 / (old_warm + old_span).max(1) as f64;
+        let stored = (coldness * (warm + span) as f64).round() as u64;
+        state.heat = Heat {
+            passed: heat.passed,
+            ..self.heat(stored, heat.second)
+        };
+        self.window.adopt(&old.window, &mut state.tally, now);
+    }
+}

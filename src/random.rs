@@ -1,0 +1,43 @@
+//! Randomness that costs no shared write, or that replays from a seed.
+
+use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::sync::Lock;
+
+thread_local! {
+    static THREAD: RefCell<SmallRng> =
+        RefCell::new(SmallRng::seed_from_u64(RandomState::new().hash_one(0)));
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Random(Option<Mutex<SmallRng>>);
+
+impl Random {
+    pub(crate) fn new(seed: Option<u64>) -> Self {
+        Self(seed.map(|seed| Mutex::new(SmallRng::seed_from_u64(seed))))
+    }
+
+    #[inline]
+    pub(crate) fn next(&self) -> u64 {
+        match &self.0 {
+            None => THREAD.with_borrow_mut(SmallRng::next_u64),
+            Some(seeded) => next_seeded(seeded),
+        }
+    }
+}
+
+#[cold]
+fn next_seeded(rng: &Mutex<SmallRng>) -> u64 {
+    rng.locked().next_u64()
+}
+
+/// Maps 64 random bits onto `0..bound`.
+#[inline]
+pub(crate) fn below(bits: u64, bound: u64) -> u64 {
+    ((u128::from(bits) * u128::from(bound)) >> 64) as u64
+}
