@@ -41,3 +41,10 @@ fn next_seeded(rng: &Mutex<SmallRng>) -> u64 {
 pub(crate) fn below(bits: u64, bound: u64) -> u64 {
     ((u128::from(bits) * u128::from(bound)) >> 64) as u64
 }
+
+/// Folds two identifiers into one.
+#[inline]
+pub(crate) fn mix(first: u64, second: u64) -> u64 {
+    let pair = u128::from(first) << 64 | u128::from(second);
+    xxhash_rust::xxh3::xxh3_64(&pair.to_le_bytes())
+}

@@ -4,9 +4,10 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::Line;
-use crate::error::Refusal;
+use crate::error::{Error, Refusal};
 use crate::limit::demand::Demand;
 use crate::limit::limiter::{Ask, Denial, Wait};
+use crate::random::mix;
 use crate::time::{Clock, Time};
 
 /// A limiter or a cluster: something that admits a call now, or says what it must wait for.
@@ -84,12 +85,6 @@ impl Lane {
     }
 }
 
-/// Folds two identifiers into one.
-pub(crate) fn mix(first: u64, second: u64) -> u64 {
-    let pair = u128::from(first) << 64 | u128::from(second);
-    xxhash_rust::xxh3::xxh3_64(&pair.to_le_bytes())
-}
-
 /// Why a call cannot pass now, and what would change that.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Blocked {
@@ -105,8 +100,10 @@ pub(crate) struct Blocked {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Limit,
-    TooCostly,
     NoProvider,
+    TooCostly,
+    NoRoute,
+    Closed,
     Panicked,
 }
 
@@ -145,10 +142,20 @@ impl Blocked {
     /// Whether waiting from `now` until `deadline` could end in a pass.
     pub(crate) fn is_worth_waiting(&self, now: Time, deadline: Time) -> bool {
         match self.cause {
-            Cause::TooCostly | Cause::Panicked => false,
+            Cause::TooCostly | Cause::NoRoute | Cause::Closed | Cause::Panicked => false,
             Cause::Limit | Cause::NoProvider => {
                 self.until <= deadline || (self.may_wake && now < deadline)
             }
+        }
+    }
+
+    pub(crate) fn error<E>(&self, now: Time) -> Error<E> {
+        match self.cause {
+            Cause::Limit | Cause::TooCostly => self.refusal(now).into(),
+            Cause::NoProvider => Error::NoProvider,
+            Cause::NoRoute => Error::NoRoute,
+            Cause::Closed => Error::Closed,
+            Cause::Panicked => Error::Panicked,
         }
     }
 

@@ -20,7 +20,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use self::alarm::Alarm;
-pub(crate) use self::gate::{Blocked, Cause, Gate, Lane, Turn, mix};
+pub(crate) use self::gate::{Blocked, Cause, Gate, Lane, Turn};
 use self::queues::{Queues, Waiter};
 use self::serve::{Departures, Round};
 pub(crate) use self::ticket::Ticket;

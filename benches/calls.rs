@@ -1,0 +1,247 @@
+//! One call through a cluster, beside the nearest stack of tower's own parts.
+
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::hint::black_box;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use criterion::measurement::WallTime;
+use criterion::{BenchmarkGroup, BenchmarkId, Criterion, criterion_group, criterion_main};
+use tokio::runtime::{self, Runtime};
+use tower::balance::p2c::Balance;
+use tower::buffer::Buffer;
+use tower::discover::ServiceList;
+use tower::limit::{RateLimit, rate::Rate};
+use tower::load::{CompleteOnResponse, PeakEwma, PendingRequests};
+use tower::{BoxError, Service, ServiceExt};
+use tower_cluster::balance::{ConsistentHash, LeastActive, WeightedRandom};
+use tower_cluster::limit::TokenBucket;
+use tower_cluster::{Builder, Cluster, ProviderService};
+
+const SIZES: [usize; 2] = [10, 1000];
+/// Calls a second for each provider: a limit that is checked and never reached.
+const RATE: u32 = 1_000_000_000;
+const TASKS: u64 = 64;
+
+/// Answers at once.
+#[derive(Clone)]
+struct Echo;
+
+impl Service<u64> for Echo {
+    type Response = u64;
+    type Error = Infallible;
+    type Future = Ready<Result<u64, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: u64) -> Self::Future {
+        ready(Ok(request))
+    }
+}
+
+fn ours<S: ProviderService<u64> + Clone>(
+    builder: Builder<S, u64>,
+    provider: S,
+    size: usize,
+) -> Cluster<S, u64> {
+    let providers = (0..size).map(|index| {
+        (
+            format!("10.0.{}.{}:80", index / 256, index % 256),
+            provider.clone(),
+        )
+    });
+    builder
+        .limit_each(TokenBucket::per_second(RATE))
+        .list(providers)
+        .unwrap()
+}
+
+fn limited<S>(provider: S) -> RateLimit<S> {
+    RateLimit::new(provider, Rate::new(RATE.into(), Duration::from_secs(1)))
+}
+
+fn tower_pending(
+    size: usize,
+) -> impl Service<u64, Response = u64, Error = BoxError, Future: Send> + Send {
+    let provider = |_| PendingRequests::new(limited(Echo), CompleteOnResponse::default());
+    Balance::new(ServiceList::new(
+        (0..size).map(provider).collect::<Vec<_>>(),
+    ))
+}
+
+fn tower_peak_ewma<S>(
+    provider: S,
+    size: usize,
+) -> impl Service<u64, Response = u64, Error = BoxError, Future: Send> + Send
+where
+    S: Service<u64, Response = u64, Error = Infallible, Future: Send> + Clone + Send,
+{
+    let (rtt, decay_nanos) = (Duration::from_millis(30), 10e9);
+    let provider = |_| {
+        PeakEwma::new(
+            limited(provider.clone()),
+            rtt,
+            decay_nanos,
+            CompleteOnResponse::default(),
+        )
+    };
+    Balance::new(ServiceList::new(
+        (0..size).map(provider).collect::<Vec<_>>(),
+    ))
+}
+
+/// Times `ready`, `call` and the reply, in a task, with `held` other calls left open.
+fn time<S>(
+    group: &mut BenchmarkGroup<'_, WallTime>,
+    who: &str,
+    size: usize,
+    held: usize,
+    make: impl FnOnce() -> S,
+) where
+    S: Service<u64, Error: std::fmt::Debug, Future: Send> + Send + 'static,
+{
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
+    let (service, _held) = runtime.block_on(async {
+        let (mut service, mut open) = (make(), Vec::new());
+        for request in 0..held {
+            open.push(service.ready().await.unwrap().call(request as u64));
+        }
+        (service, open)
+    });
+    let mut service = Some(service);
+    group.bench_function(BenchmarkId::new(who, size), |bencher| {
+        bencher.iter_custom(|calls| {
+            let mut taken = service.take().unwrap();
+            let task = runtime.spawn(async move {
+                let start = Instant::now();
+                for request in 0..calls {
+                    let reply = taken.ready().await.unwrap().call(black_box(request));
+                    black_box(reply.await.unwrap());
+                }
+                (taken, start.elapsed())
+            });
+            let (taken, elapsed) = runtime.block_on(task).unwrap();
+            service = Some(taken);
+            elapsed
+        });
+    });
+}
+
+fn against_pending(
+    criterion: &mut Criterion,
+    name: &str,
+    configure: impl Fn(Builder<Echo, u64>) -> Builder<Echo, u64>,
+) {
+    let mut group = criterion.benchmark_group(name);
+    for size in SIZES {
+        time(&mut group, "ours", size, 0, || {
+            ours(configure(Cluster::builder()), Echo, size)
+        });
+        time(&mut group, "tower", size, 0, || tower_pending(size));
+    }
+}
+
+fn idle(criterion: &mut Criterion) {
+    against_pending(criterion, "call_random", |builder| {
+        builder.balance(WeightedRandom::new())
+    });
+    against_pending(criterion, "call_least_active", |builder| {
+        builder.balance(LeastActive::new())
+    });
+    against_pending(criterion, "call_hash", |builder| {
+        builder.balance(ConsistentHash::new(|key: &u64| (*key).into()))
+    });
+    against_pending(criterion, "call_quanta", |builder| {
+        builder
+            .balance(WeightedRandom::new())
+            .clock(tower_cluster::Clock::quanta())
+    });
+    let mut group = criterion.benchmark_group("call_default");
+    for size in SIZES {
+        time(&mut group, "ours", size, 0, || {
+            ours(Cluster::builder(), Echo, size)
+        });
+        time(&mut group, "tower", size, 0, || tower_peak_ewma(Echo, size));
+    }
+}
+
+/// Each balancer places 2.5 open calls for each provider itself, which leaves 1 to 4 on each.
+fn busy(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("call_busy");
+    for (size, strategy) in SIZES
+        .into_iter()
+        .zip([LeastActive::new(), LeastActive::power_of_two()])
+    {
+        let held = size * 5 / 2;
+        time(&mut group, "ours", size, held, || {
+            ours(Cluster::builder().balance(strategy), Echo, size)
+        });
+        time(&mut group, "tower", size, held, || tower_pending(size));
+    }
+}
+
+fn time_shared<S>(
+    group: &mut BenchmarkGroup<'_, WallTime>,
+    runtime: &Runtime,
+    who: &str,
+    size: usize,
+    service: S,
+) where
+    S: Service<u64, Error: std::fmt::Debug, Future: Send> + Clone + Send + 'static,
+{
+    group.bench_function(BenchmarkId::new(who, size), |bencher| {
+        bencher.iter_custom(|calls| {
+            let (start, each) = (Instant::now(), calls.div_ceil(TASKS));
+            let caller = |_| {
+                let service = service.clone();
+                runtime.spawn(async move {
+                    for request in 0..each {
+                        let mut clone = service.clone();
+                        let reply = clone.ready().await.unwrap().call(black_box(request));
+                        black_box(reply.await.unwrap());
+                    }
+                })
+            };
+            runtime
+                .block_on(futures_util::future::try_join_all((0..TASKS).map(caller)))
+                .unwrap();
+            start
+                .elapsed()
+                .mul_f64(calls as f64 / (each * TASKS) as f64)
+        });
+    });
+}
+
+fn shared(criterion: &mut Criterion) {
+    let runtime = runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_time()
+        .build()
+        .unwrap();
+    let _inside = runtime.enter();
+    let mut group = criterion.benchmark_group("call_shared");
+    for size in SIZES {
+        let cluster = ours(Cluster::builder().balance(LeastActive::new()), Echo, size);
+        time_shared(&mut group, &runtime, "ours", size, cluster);
+        time_shared(
+            &mut group,
+            &runtime,
+            "tower",
+            size,
+            Buffer::new(tower_pending(size), 1024),
+        );
+    }
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
+    targets = idle, busy, shared
+}
+criterion_main!(benches);

@@ -1,0 +1,337 @@
+//! The way of one attempt: route, pick, check readiness, take the tokens, call.
+
+use std::cell::Cell;
+
+use smallvec::SmallVec;
+
+use super::failover::Attempt;
+use super::shared::Shared;
+use crate::balance::{Candidates, Pick};
+use crate::directory::{Member, ProviderService, Snapshot};
+use crate::health::{Outcome, Passage};
+use crate::limit::line::{Blocked, Cause, Turn};
+use crate::limit::{Demand, Grant, Limiter};
+use crate::provider::{InFlight, Miss, Provider, Ready, Subset};
+use crate::route;
+use crate::time::Time;
+use crate::trace::event;
+
+/// Waiters for the whole cluster's limit queue under this; those for a provider, under its id.
+pub(super) const WHOLE_CLUSTER: u64 = u64::MAX;
+
+/// What is known of a call beyond its request.
+#[derive(Clone)]
+pub(super) struct Plan {
+    /// The providers that earlier attempts went to.
+    pub(super) tried: SmallVec<[u64; 2]>,
+    /// Whether to use one of those again, if no other is up.
+    pub(super) may_revisit: bool,
+    /// The one provider that a broadcast's attempt is for.
+    pub(super) only: Option<u64>,
+    pub(super) luck: Cell<Option<u64>>,
+    pub(super) number: u32,
+    pub(super) deadline: Time,
+}
+
+impl Plan {
+    #[inline]
+    pub(super) fn first() -> Self {
+        Self {
+            tried: SmallVec::new(),
+            may_revisit: false,
+            only: None,
+            luck: Cell::new(None),
+            number: 1,
+            deadline: Time::NEVER,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_restricted(&self) -> bool {
+        self.number > 1 || self.only.is_some()
+    }
+}
+
+/// An attempt that a provider has been given.
+pub(super) struct Sent<F> {
+    pub(super) response: F,
+    pub(super) in_flight: InFlight,
+    pub(super) provider: u64,
+}
+
+/// A provider that is locked, ready and paid for.
+pub(super) struct Reservation<'a, S> {
+    ready: Ready<'a, S>,
+    in_flight: InFlight,
+    provider: &'a Provider,
+}
+
+/// Why one provider did not take a call.
+pub(super) enum Obstacle {
+    Down,
+    Busy(Blocked),
+    /// No provider would have: the cluster's own limit is spent.
+    Cluster(Blocked),
+}
+
+/// One try at placing a call, on one snapshot.
+pub(super) struct Dispatch<'a, 'r, S: ProviderService<Req>, Req: Send + 'static> {
+    pub(super) shared: &'a Shared<S, Req>,
+    pub(super) snapshot: &'a Snapshot<S, Req>,
+    pub(super) request: &'r Req,
+    pub(super) demand: &'r Demand<'r>,
+    pub(super) plan: &'r Plan,
+    pub(super) turn: &'r Turn<'r>,
+}
+
+static PLAIN: Demand<'static> = Demand::new();
+
+impl<S: ProviderService<Req>, Req: Send + 'static> Shared<S, Req> {
+    /// Sends the request, taking it out of its slot, or says what it must wait for.
+    #[inline]
+    pub(super) fn dispatch(
+        &self,
+        slot: &mut Option<Req>,
+        plan: &Plan,
+        turn: &Turn<'_>,
+    ) -> Result<Sent<S::Future>, Blocked> {
+        const LOST: Blocked = Blocked::on(0, Cause::Panicked);
+        loop {
+            let snapshot = self.board.snapshot.load();
+            let request = slot.as_ref().ok_or(LOST)?;
+            let reserved = self.with_demand(request, |demand| {
+                Dispatch {
+                    shared: self,
+                    snapshot: &snapshot,
+                    request,
+                    demand,
+                    plan,
+                    turn,
+                }
+                .reserve()
+            });
+            match reserved {
+                Ok(reservation) => {
+                    return self.send(reservation, slot.take().ok_or(LOST)?, plan, turn);
+                }
+                // Its providers may have left since it was read, and others come.
+                Err(_) if !std::ptr::eq(&**snapshot, &**self.board.snapshot.load()) => {}
+                Err(blocked) => return Err(blocked),
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn with_demand<T>(&self, request: &Req, run: impl FnOnce(&Demand<'_>) -> T) -> T {
+        let read;
+        run(if self.hooks.demand.is_plain() {
+            &PLAIN
+        } else {
+            read = self.hooks.demand.read(request);
+            &read
+        })
+    }
+
+    #[inline]
+    fn send(
+        &self,
+        Reservation {
+            ready,
+            in_flight,
+            provider,
+        }: Reservation<'_, S>,
+        mut request: Req,
+        plan: &Plan,
+        turn: &Turn<'_>,
+    ) -> Result<Sent<S::Future>, Blocked> {
+        if let Some(edit) = &self.hooks.edit {
+            let by_attempt = self
+                .timeouts
+                .attempt
+                .map_or(Time::NEVER, |limit| turn.now + limit);
+            let deadline = Some(plan.deadline.min(by_attempt)).filter(|&time| time != Time::NEVER);
+            let time_left = deadline.map(|deadline| deadline.since(turn.now));
+            edit(
+                &mut request,
+                &Attempt {
+                    number: plan.number,
+                    provider,
+                    time_left,
+                },
+            );
+        }
+        event!(
+            TRACE,
+            "picked",
+            provider = provider.name(),
+            attempt = plan.number,
+            in_flight = provider.in_flight() - 1
+        );
+        match ready.send(request) {
+            Some(response) => Ok(Sent {
+                response,
+                in_flight,
+                provider: provider.id(),
+            }),
+            None => {
+                in_flight.finish(Outcome::ProviderFault);
+                Err(Blocked::on(provider.id(), Cause::Panicked))
+            }
+        }
+    }
+}
+
+impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> {
+    #[inline]
+    fn reserve(&self) -> Result<Reservation<'a, S>, Blocked> {
+        let Snapshot {
+            balance, limiter, ..
+        } = self.snapshot;
+        if let Some(limiter) = limiter {
+            self.turn
+                .ask(self.demand, WHOLE_CLUSTER, |ask| limiter.check(ask))?;
+        }
+        let subset = self.route(|chain, context| chain.route(self.request, context));
+        // In the line, or for a second attempt, there is more to weigh than a first pick.
+        if self.plan.is_restricted() || self.turn.queued.is_some() {
+            return self.search(&subset, None);
+        }
+        let pick = balance.pick(self.request, &self.candidates(&subset));
+        let Some(pick @ (Pick::Prefer(index) | Pick::Only(index))) = pick else {
+            return self.search(&subset, None);
+        };
+        self.claim(&subset, index, false)
+            .or_else(|obstacle| self.search(&subset, Some((pick, obstacle))))
+    }
+
+    #[inline]
+    pub(super) fn route<'s, T>(
+        &'s self,
+        run: impl FnOnce(&'a route::Chain<Req>, route::Context<'_>) -> T,
+    ) -> T {
+        let context = route::Context {
+            fleet: &self.snapshot.fleet,
+            now: self.turn.now,
+            random: &self.shared.random,
+            luck: &self.plan.luck,
+            has_room: &|index| {
+                !self.plan.tried.contains(&self.snapshot.fleet[index].id())
+                    && self.peek(index).is_ok()
+            },
+        };
+        run(&self.snapshot.chain, context)
+    }
+
+    #[inline]
+    pub(super) fn candidates<'s>(&'s self, subset: &'s Subset) -> Candidates<'s> {
+        Candidates {
+            fleet: &self.snapshot.fleet,
+            subset,
+            now: self.turn.now,
+            random: &self.shared.random,
+            filter: None,
+            ejected_until: self.turn.now,
+        }
+    }
+
+    /// Whether a provider seems ready and has the tokens. It spends nothing and takes no provider's lock.
+    pub(super) fn peek(&self, index: usize) -> Result<(), Blocked> {
+        let provider = &self.snapshot.fleet[index];
+        if let Some(limiter) = &self.snapshot.members[index].limiter {
+            self.turn
+                .ask(self.demand, provider.id(), |ask| limiter.check(ask))?;
+        }
+        match provider.presence.is_busy(self.turn.waker) {
+            true => Err(Blocked::on(provider.id(), Cause::Limit)),
+            false => Ok(()),
+        }
+    }
+
+    /// Readies one provider for the call. Tokens are taken last, so none is spent on a call not sent.
+    #[inline]
+    pub(super) fn claim(
+        &self,
+        subset: &Subset,
+        index: usize,
+        even_if_ejected: bool,
+    ) -> Result<Reservation<'a, S>, Obstacle> {
+        // A strategy's mistake must not take a call out of its route.
+        if !subset.contains(index) || !self.snapshot.fleet[index].presence.is_present() {
+            return Err(Obstacle::Down);
+        }
+        let provider = &self.snapshot.fleet[index];
+        let Member { endpoint, limiter } = &self.snapshot.members[index];
+        let ready = endpoint
+            .ready()
+            .map_err(|miss| self.missed(provider, miss))?;
+        // A stale reading would grant a second burst.
+        let fresh;
+        let turn = if ready.waited && self.turn.date == self.turn.now {
+            let now = self.shared.clock.now();
+            fresh = Turn {
+                now,
+                date: now,
+                ..*self.turn
+            };
+            &fresh
+        } else {
+            self.turn
+        };
+        let vitals = &provider.presence.vitals;
+        let passage = vitals.circuit.enter(turn.now);
+        let passage = passage
+            .or(even_if_ejected.then_some(Passage::Ordinary))
+            .ok_or(Obstacle::Down)?;
+        let grant = self
+            .pay(provider, limiter.as_deref(), turn)
+            .inspect_err(|_| {
+                if passage == Passage::Probe {
+                    vitals.circuit.probe_abandoned();
+                }
+            })?;
+        let in_flight = InFlight::begin(vitals, grant, passage, turn.now, self.snapshot.timed);
+        Ok(Reservation {
+            ready,
+            in_flight,
+            provider,
+        })
+    }
+
+    #[inline]
+    fn pay(
+        &self,
+        provider: &Provider,
+        limiter: Option<&dyn Limiter>,
+        turn: &Turn<'_>,
+    ) -> Result<Grant, Obstacle> {
+        let own = match limiter {
+            Some(limiter) => (turn.ask(self.demand, provider.id(), |ask| limiter.acquire(ask)))
+                .map_err(Obstacle::Busy)?,
+            None => Grant::default(),
+        };
+        let Some(overall) = &self.snapshot.limiter else {
+            return Ok(own);
+        };
+        match turn.ask(self.demand, WHOLE_CLUSTER, |ask| overall.acquire(ask)) {
+            Ok(overall) => Ok(own.and(overall)),
+            Err(blocked) => {
+                limiter.inspect(|limiter| limiter.undo(&self.demand.ask(turn.date), turn.date));
+                Err(Obstacle::Cluster(blocked))
+            }
+        }
+    }
+
+    #[cold]
+    fn missed(&self, provider: &Provider, miss: Miss) -> Obstacle {
+        if miss == Miss::Down {
+            return Obstacle::Down;
+        }
+        // It may have woken already, before the line's waker was left with it.
+        if let Some(waker) = self.turn.waker
+            && !provider.presence.is_busy(Some(waker))
+        {
+            waker.wake_by_ref();
+        }
+        Obstacle::Busy(Blocked::on(provider.id(), Cause::Limit))
+    }
+}

@@ -1,0 +1,89 @@
+//! Changing a cluster while calls run.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use super::shared::Shared;
+use super::status::Status;
+use crate::directory::{Command, ProviderService, Update};
+use crate::error::ConfigError;
+use crate::provider::Description;
+
+/// Changes a [`Cluster`](crate::Cluster) while calls run. Each method completes once calls see the
+/// change. A change that is rejected alters nothing.
+pub struct Handle<S: ProviderService<Req>, Req: Send + 'static>(pub(super) Arc<Shared<S, Req>>);
+
+impl<S: ProviderService<Req>, Req: Send + 'static> Handle<S, Req> {
+    /// Adds a provider. If its name is in use, replaces that one's service and keeps its state.
+    pub async fn insert(
+        &self,
+        description: impl Into<Description>,
+        service: S,
+    ) -> Result<(), ConfigError> {
+        self.apply(Update::new().insert(description, service)).await
+    }
+
+    /// Removes a provider, if it is there. Its calls in flight finish.
+    pub async fn remove(&self, name: &str) -> Result<(), ConfigError> {
+        self.apply(Update::new().remove(name)).await
+    }
+
+    /// Changes a provider's weight. Zero drains it.
+    pub async fn set_weight(&self, name: &str, weight: u32) -> Result<(), ConfigError> {
+        self.apply(Update::new().set_weight(name, weight)).await
+    }
+
+    /// Replaces the whole set of providers. Those that stay keep their state.
+    pub async fn replace<D: Into<Description>>(
+        &self,
+        providers: impl IntoIterator<Item = (D, S)>,
+    ) -> Result<(), ConfigError> {
+        self.apply(Update::new().replace(providers)).await
+    }
+
+    /// Applies several changes at once: providers, quotas, routes and the strategy.
+    pub async fn apply(&self, update: Update<S, Req>) -> Result<(), ConfigError> {
+        update.validate()?;
+        self.command(|done| Command::Apply(update, done)).await
+    }
+
+    /// Stops admitting calls, fails those in line with [`Error::Closed`](crate::Error::Closed), and
+    /// completes when the calls in flight have ended. Wrap it in a timeout if they may not.
+    pub async fn shutdown(&self) {
+        // If the runtime has gone, so have the calls.
+        self.command(Command::Shutdown).await.ok();
+    }
+
+    /// What each provider is doing now.
+    pub fn status(&self) -> Status {
+        Status::of(&self.0)
+    }
+
+    async fn command(
+        &self,
+        command: impl FnOnce(oneshot::Sender<Result<(), ConfigError>>) -> Command<S, Req>,
+    ) -> Result<(), ConfigError> {
+        let gone = || ConfigError::new("the runtime that the cluster was built on has shut down");
+        let (done, result) = oneshot::channel();
+        self.0
+            .commands
+            .send(command(done))
+            .await
+            .map_err(|_| gone())?;
+        result.await.map_err(|_| gone())?
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static> Clone for Handle<S, Req> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static> fmt::Debug for Handle<S, Req> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,268 @@
+//! When the first pick does not work out: find any provider that can take the call, or learn what
+//! the call must wait for.
+
+use std::cell::{Cell, RefCell};
+
+use smallvec::SmallVec;
+
+use super::dispatch::{Dispatch, Obstacle, Reservation};
+use crate::balance::{Candidates, Pick};
+use crate::directory::ProviderService;
+use crate::limit::Wait;
+use crate::limit::line::{Blocked, Cause, Lane};
+use crate::provider::Subset;
+use crate::random::mix;
+use crate::time::Time;
+use crate::trace::event;
+
+/// A cost large enough that the wait behind it shows a limiter's rate.
+const MEASURING_COST: u64 = 1 << 16;
+/// Above this many providers, a turn is not forecast: the work would outweigh the wait it saves.
+const MAX_FORECAST: usize = 128;
+
+/// Which providers a search considers. Each reach is tried only if the one before finds none up.
+#[derive(Clone, Copy)]
+struct Reach {
+    tried: bool,
+    ejected: bool,
+}
+
+impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> {
+    #[cold]
+    pub(super) fn search(
+        &self,
+        subset: &Subset,
+        mut first: Option<(Pick, Obstacle)>,
+    ) -> Result<Reservation<'a, S>, Blocked> {
+        let (snapshot, plan) = (self.snapshot, self.plan);
+        if snapshot.closed {
+            return Err(Blocked::on(0, Cause::Closed));
+        }
+        if subset.is_empty() && !snapshot.chain.everyone().is_empty() {
+            return Err(Blocked::on(0, Cause::NoRoute));
+        }
+        // An ejected provider is better than none, unless the user allows all of them to be ejected.
+        let may_fall_back = self.shared.spares_some && plan.only.is_none();
+        let reaches = [
+            Some(Reach {
+                tried: false,
+                ejected: false,
+            }),
+            plan.may_revisit.then_some(Reach {
+                tried: true,
+                ejected: false,
+            }),
+            (may_fall_back && (plan.number == 1 || plan.may_revisit)).then_some(Reach {
+                tried: true,
+                ejected: true,
+            }),
+        ];
+        for reach in reaches.into_iter().flatten() {
+            if let Some(result) = self.search_within(subset, reach, first.take()) {
+                return result;
+            }
+        }
+        let mut blocked = Blocked::on(self.resource(subset), Cause::NoProvider);
+        let probes = subset
+            .iter()
+            .map(|index| snapshot.fleet[index].vitals().circuit.admits_at());
+        blocked.until = probes
+            .filter(|&time| time > self.turn.now)
+            .min()
+            .unwrap_or(Time::NEVER);
+        if plan.is_restricted() && !plan.may_revisit {
+            // A further attempt is not worth waiting for a provider to appear.
+            (blocked.until, blocked.may_wake) = (Time::NEVER, false);
+        }
+        Err(blocked)
+    }
+
+    /// `None` if no provider within reach is up.
+    fn search_within(
+        &self,
+        subset: &Subset,
+        reach: Reach,
+        first: Option<(Pick, Obstacle)>,
+    ) -> Option<Result<Reservation<'a, S>, Blocked>> {
+        let fleet = &self.snapshot.fleet;
+        let passed = RefCell::new(SmallVec::<[usize; 8]>::new());
+        let soonest = Soonest::default();
+        let in_reach = |index: usize| {
+            let id = fleet[index].id();
+            self.plan.only.is_none_or(|only| only == id)
+                && (reach.tried || !self.plan.tried.contains(&id))
+        };
+        let is_left = |index| in_reach(index) && !passed.borrow().contains(&index);
+        let has_room = |index| {
+            is_left(index)
+                && self
+                    .peek(index)
+                    .map_err(|blocked| soonest.note(blocked))
+                    .is_ok()
+        };
+        let mut candidates = Candidates {
+            filter: Some(&is_left),
+            ..self.candidates(subset)
+        };
+        if reach.ejected {
+            candidates.ejected_until = Time::NEVER;
+        }
+        let resource = self.resource(subset);
+        let (mut attempt, mut is_narrowed) = (first, false);
+        loop {
+            let (pick, obstacle) = match attempt.take() {
+                Some(attempt) => attempt,
+                None => {
+                    let Some(pick) = self.pick(&candidates, is_narrowed) else {
+                        break;
+                    };
+                    let (Pick::Prefer(index) | Pick::Only(index)) = pick;
+                    let ahead = self.turn.ahead(Lane::new(resource, 0));
+                    if ahead > 0 && pick == Pick::Prefer(index) {
+                        let everyone = Candidates {
+                            filter: Some(&in_reach),
+                            ..candidates
+                        };
+                        return Some(Err(self.behind(ahead, resource, &everyone)));
+                    }
+                    match self.claim(subset, index, reach.ejected) {
+                        Ok(reservation) => return Some(Ok(reservation)),
+                        Err(obstacle) => (pick, obstacle),
+                    }
+                }
+            };
+            let (Pick::Prefer(index) | Pick::Only(index)) = pick;
+            match (pick, obstacle) {
+                (_, Obstacle::Cluster(blocked)) | (Pick::Only(_), Obstacle::Busy(blocked)) => {
+                    return Some(Err(blocked));
+                }
+                (_, Obstacle::Busy(blocked)) => {
+                    // Counted once for each call, not again for each look that the line takes.
+                    if self.turn.waker.is_none() && self.turn.queued.is_none() {
+                        fleet[index].presence.pass_over();
+                        let why = if blocked.until == Time::NEVER {
+                            "not ready or no slot"
+                        } else {
+                            "no token"
+                        };
+                        event!(
+                            DEBUG,
+                            "passed over",
+                            provider = fleet[index].name(),
+                            why = why
+                        );
+                    }
+                    soonest.note(blocked);
+                    candidates.filter = Some(&has_room);
+                    is_narrowed = true;
+                }
+                (_, Obstacle::Down) => {}
+            }
+            passed.borrow_mut().push(index);
+        }
+        soonest.0.get().map(|blocked| {
+            Err(Blocked {
+                resource,
+                ..blocked
+            })
+        })
+    }
+
+    /// The strategy's pick if that is a candidate, or else any candidate.
+    fn pick(&self, candidates: &Candidates<'_>, is_narrowed: bool) -> Option<Pick> {
+        // Any candidate will do for a broadcast, whose filter admits one.
+        if self.plan.only.is_some() {
+            return candidates.iter().next().map(Pick::Only);
+        }
+        // This look also visits every provider when none has room, and so finds the soonest.
+        let any = candidates.draw()?;
+        Some(match self.snapshot.balance.pick(self.request, candidates) {
+            Some(Pick::Only(index)) if !is_narrowed && candidates.contains(index) => {
+                Pick::Only(index)
+            }
+            Some(Pick::Prefer(index) | Pick::Only(index)) if candidates.contains(index) => {
+                Pick::Prefer(index)
+            }
+            _ => Pick::Prefer(any),
+        })
+    }
+
+    /// Calls queue together if they could go to the same providers.
+    fn resource(&self, subset: &Subset) -> u64 {
+        self.plan
+            .tried
+            .iter()
+            .fold(mix(subset.id(), u64::MAX), |resource, &id| {
+                mix(resource, id)
+            })
+    }
+
+    /// The earliest turn of a newcomer that has a cost of `ahead` queued before it.
+    ///
+    /// However that cost is divided among the providers, one of them must serve its whole part, so
+    /// the least of their times is never too late. Dividing by rate makes it close as well.
+    fn behind(&self, ahead: u64, resource: u64, candidates: &Candidates<'_>) -> Blocked {
+        let unknown = Blocked::on(resource, Cause::Limit);
+        let now = self.turn.now;
+        let turn_behind = |index: usize, cost: u64| {
+            let limiter = self.snapshot.members[index].limiter.as_ref()?;
+            match limiter
+                .check(&self.demand.ask(now).behind(cost))
+                .map_err(|denial| denial.wait)
+            {
+                Err(Wait::Until(time)) => Some(time),
+                Err(Wait::Never) => Some(Time::NEVER),
+                _ => None,
+            }
+        };
+        if candidates.subset().len() > MAX_FORECAST {
+            return unknown;
+        }
+        let rate = |index| {
+            Some((
+                index,
+                1.0 / turn_behind(index, MEASURING_COST)?.nanos_since(now).max(1) as f64,
+            ))
+        };
+        let Some(rates) = candidates
+            .iter()
+            .map(rate)
+            .collect::<Option<SmallVec<[_; 16]>>>()
+        else {
+            return unknown;
+        };
+        let total: f64 = rates.iter().map(|(_, rate)| rate).sum();
+        let turns = rates
+            .iter()
+            .map(|&(index, rate)| turn_behind(index, (ahead as f64 * (rate / total)) as u64));
+        match turns.min().flatten() {
+            Some(Time::NEVER) => Blocked::on(resource, Cause::TooCostly),
+            Some(until) => Blocked {
+                until,
+                may_wake: false,
+                ..unknown
+            },
+            None => unknown,
+        }
+    }
+}
+
+/// The best prospect among the providers that were found busy.
+#[derive(Default)]
+struct Soonest(Cell<Option<Blocked>>);
+
+impl Soonest {
+    fn note(&self, blocked: Blocked) {
+        self.0.set(Some(match self.0.get() {
+            Some(best) if blocked.cause == Cause::TooCostly => best,
+            Some(best) if best.cause != Cause::TooCostly => Blocked {
+                until: best.until.min(blocked.until),
+                may_wake: best.may_wake || blocked.may_wake,
+                // If its own key is spent anywhere, it must not hold up the other keys.
+                scope: best.scope.max(blocked.scope),
+                ..best
+            },
+            _ => blocked,
+        }));
+    }
+}

@@ -1,0 +1,139 @@
+//! The `Service`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tower::Service;
+
+use super::builder::Builder;
+use super::completion::{Completion, OnResponse};
+use super::dispatch::{Dispatch, Plan};
+use super::future::ResponseFuture;
+use super::handle::Handle;
+use super::shared::Shared;
+use super::status::Status;
+use crate::directory::{ProviderService, Snapshot};
+use crate::error::Error;
+use crate::limit::line::Turn;
+use crate::route::{self, Chain, Explanation};
+
+/// Many providers behind one [`Service`], which routes, balances, limits and fails over.
+///
+/// `S` is the providers' service and `Req` its request. Clones are cheap, and share tokens, health
+/// and counters. `poll_ready` is always ready: the key, route and priority are known only with the
+/// request, so overload shows in the response, as a bounded wait and then a typed [`Error`].
+pub struct Cluster<S: ProviderService<Req>, Req: Send + 'static, C = OnResponse> {
+    pub(super) shared: Arc<Shared<S, Req>>,
+    pub(super) completion: C,
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static> Cluster<S, Req> {
+    /// Starts with the defaults: latency-aware balancing, ejection on, no limits and no timeouts.
+    pub fn builder() -> Builder<S, Req> {
+        Builder::new()
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static, C> Cluster<S, Req, C> {
+    /// A handle that changes the cluster while calls run.
+    pub fn handle(&self) -> Handle<S, Req> {
+        Handle(Arc::clone(&self.shared))
+    }
+
+    /// What each provider is doing now.
+    pub fn status(&self) -> Status {
+        Status::of(&self.shared)
+    }
+
+    /// Which rule would keep or drop each provider for `request`. Nothing is sent.
+    pub fn explain(&self, request: &Req) -> Explanation {
+        let snapshot = self.shared.board.snapshot.load();
+        self.rehearse(&snapshot, request, &Plan::first(), |chain, context| {
+            chain.explain(request, context)
+        })
+    }
+
+    /// Runs the routers for a request that is not being sent yet.
+    pub(super) fn rehearse<T>(
+        &self,
+        snapshot: &Snapshot<S, Req>,
+        request: &Req,
+        plan: &Plan,
+        run: impl FnOnce(&Chain<Req>, route::Context<'_>) -> T,
+    ) -> T {
+        let (shared, turn) = (&*self.shared, &Turn::at(self.shared.clock.now()));
+        shared.with_demand(request, |demand| {
+            Dispatch {
+                shared,
+                snapshot,
+                request,
+                demand,
+                plan,
+                turn,
+            }
+            .route(run)
+        })
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> Cluster<S, Req, C> {
+    /// Fail-safe: a service that answers with `fallback` instead of any error.
+    pub fn fail_safe<F>(
+        mut self,
+        fallback: F,
+    ) -> impl Service<Req, Response = C::Output, Error = std::convert::Infallible, Future: Send> + Clone
+    where
+        F: Fn(Error<S::Error>) -> C::Output + Clone + Send,
+        C: Send,
+    {
+        tower::service_fn(move |request| {
+            let fallback = fallback.clone();
+            futures_util::FutureExt::map(self.call(request), |result| {
+                Ok(result.unwrap_or_else(fallback))
+            })
+        })
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> Service<Req>
+    for Cluster<S, Req, C>
+{
+    type Response = C::Output;
+    type Error = Error<S::Error>;
+    type Future = ResponseFuture<S, Req, C>;
+
+    #[inline]
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        ResponseFuture::start(
+            &self.shared,
+            request,
+            Plan::first(),
+            self.completion.clone(),
+        )
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static, C: Clone> Clone for Cluster<S, Req, C> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self {
+            shared: Arc::clone(&self.shared),
+            completion: self.completion.clone(),
+        }
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send + 'static, C> fmt::Debug for Cluster<S, Req, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let providers = self.shared.board.snapshot.load().fleet.len();
+        f.debug_struct("Cluster")
+            .field("providers", &providers)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,41 @@
+//! Follows discovery and updates, and publishes the immutable snapshots that calls read.
+
+mod roster;
+mod snapshot;
+mod source;
+mod task;
+mod update;
+
+use std::fmt::Display;
+
+use tower::Service;
+
+pub(crate) use self::roster::Roster;
+pub(crate) use self::snapshot::{Board, Member, Snapshot};
+pub(crate) use self::source::Source;
+pub(crate) use self::task::{Command, Directory};
+pub use self::update::Update;
+
+/// A service that a cluster can hold. Any [`Service`] is one if it can move between threads and
+/// its error prints; it need not be `Clone` or `Sync`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a provider for requests of type `{Req}`",
+    note = "a provider is a `Send + 'static` `tower::Service`, with a `Send` future and an error that is `Display`"
+)]
+pub trait ProviderService<Req>:
+    Service<Req, Response: Send + 'static, Error: Display + Send + 'static, Future: Send + 'static>
+    + Send
+    + 'static
+{
+}
+
+impl<S, Req> ProviderService<Req> for S where
+    S: Service<
+            Req,
+            Response: Send + 'static,
+            Error: Display + Send + 'static,
+            Future: Send + 'static,
+        > + Send
+        + 'static
+{
+}

@@ -1,0 +1,83 @@
+//! What calls read: the providers and the tables prepared for them.
+
+use std::sync::{Arc, Mutex};
+
+use arc_swap::ArcSwap;
+
+use crate::balance::{LoadBalance, WeightedRandom};
+use crate::limit::Limiter;
+use crate::provider::{Endpoint, Provider};
+use crate::route::{Chain, Router};
+
+/// Where the directory publishes.
+pub(crate) struct Board<S, Req> {
+    pub(crate) snapshot: ArcSwap<Snapshot<S, Req>>,
+    pub(crate) discovery: Mutex<DiscoveryState>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DiscoveryState {
+    /// The latest error, until a good change follows it.
+    pub(crate) error: Option<String>,
+    pub(crate) ended: bool,
+}
+
+pub(crate) struct Snapshot<S, Req> {
+    /// Sorted by name.
+    pub(crate) fleet: Vec<Provider>,
+    /// In the order of `fleet`.
+    pub(crate) members: Vec<Member<S, Req>>,
+    pub(crate) chain: Chain<Req>,
+    pub(crate) balance: Arc<dyn LoadBalance<Req>>,
+    pub(crate) limiter: Option<Arc<dyn Limiter>>,
+    /// Whether anything needs to know how long calls take.
+    pub(crate) timed: bool,
+    pub(crate) closed: bool,
+}
+
+pub(crate) struct Member<S, Req> {
+    pub(crate) endpoint: Arc<Endpoint<S, Req>>,
+    pub(crate) limiter: Option<Arc<dyn Limiter>>,
+}
+
+/// What a snapshot holds besides providers.
+pub(crate) struct Policy<Req> {
+    pub(crate) balance: Arc<dyn LoadBalance<Req>>,
+    pub(crate) routers: Vec<Arc<dyn Router<Req>>>,
+    pub(crate) limiter: Option<Arc<dyn Limiter>>,
+    pub(crate) timed: bool,
+    pub(crate) closed: bool,
+}
+
+impl<S, Req: 'static> Snapshot<S, Req> {
+    pub(super) fn empty() -> Self {
+        let policy = Policy {
+            balance: Arc::new(WeightedRandom::new()),
+            routers: Vec::new(),
+            limiter: None,
+            timed: false,
+            closed: false,
+        };
+        Self::prepare(Vec::new(), Vec::new(), policy)
+    }
+
+    pub(super) fn prepare(
+        fleet: Vec<Provider>,
+        members: Vec<Member<S, Req>>,
+        policy: Policy<Req>,
+    ) -> Self {
+        let routers = policy
+            .routers
+            .into_iter()
+            .map(|router| router.prepare(&fleet).unwrap_or(router));
+        Self {
+            chain: Chain::new(routers.collect(), &fleet),
+            timed: policy.timed || policy.balance.uses_latency(),
+            balance: policy.balance.prepare(&fleet).unwrap_or(policy.balance),
+            limiter: policy.limiter,
+            closed: policy.closed,
+            fleet,
+            members,
+        }
+    }
+}

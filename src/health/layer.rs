@@ -1,0 +1,206 @@
+//! A circuit breaker in front of any service.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use pin_project_lite::pin_project;
+use tower::{Layer, Service};
+
+use super::breaker::{Breaker, Circuit, Passage};
+use super::outcome::{Classifier, Outcome};
+use crate::error::{ConfigError, Error};
+use crate::time::{Clock, Time};
+
+/// Fails calls at once with [`Error::BreakerOpen`] while the service keeps failing.
+/// Each service that it wraps gets a breaker of its own, which that service's clones share.
+///
+/// `T` and `E` are the service's response and error.
+pub struct BreakerLayer<T, E> {
+    breaker: Breaker,
+    classifier: Classifier<T, E>,
+}
+
+impl<T, E> BreakerLayer<T, E> {
+    /// Checks the settings. Every `Err` counts as a failure.
+    pub fn new(breaker: Breaker) -> Result<Self, ConfigError> {
+        breaker.validate()?;
+        let classifier = Classifier::default();
+        Ok(Self {
+            breaker,
+            classifier,
+        })
+    }
+
+    /// Decides which results count as failures.
+    #[must_use]
+    pub fn classify(
+        mut self,
+        classify: impl Fn(&Result<T, E>) -> Outcome + Send + Sync + 'static,
+    ) -> Self {
+        self.classifier = Classifier::new(classify);
+        self
+    }
+}
+
+impl<S, T, E> Layer<S> for BreakerLayer<T, E> {
+    type Service = BreakerService<S, T, E>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let shared = Arc::new(Shared {
+            layer: self.clone(),
+            circuit: Circuit::default(),
+            clock: Clock::default(),
+        });
+        BreakerService { inner, shared }
+    }
+}
+
+impl<T, E> Clone for BreakerLayer<T, E> {
+    fn clone(&self) -> Self {
+        let classifier = self.classifier.clone();
+        Self {
+            breaker: self.breaker,
+            classifier,
+        }
+    }
+}
+
+impl<T, E> fmt::Debug for BreakerLayer<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BreakerLayer").field(&self.breaker).finish()
+    }
+}
+
+/// The service of a [`BreakerLayer`].
+pub struct BreakerService<S, T, E> {
+    inner: S,
+    shared: Arc<Shared<T, E>>,
+}
+
+struct Shared<T, E> {
+    layer: BreakerLayer<T, E>,
+    circuit: Circuit,
+    clock: Clock,
+}
+
+impl<S: Service<Req>, Req> Service<Req> for BreakerService<S, S::Response, S::Error> {
+    type Response = S::Response;
+    type Error = Error<S::Error>;
+    type Future = BreakerFuture<S::Future, S::Response, S::Error>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx).map_err(Error::Provider)
+    }
+
+    fn call(&mut self, request: Req) -> Self::Future {
+        let Shared {
+            layer,
+            circuit,
+            clock,
+        } = &*self.shared;
+        let needs_clock = circuit.is_open() || layer.breaker.watches_latency();
+        let started = if needs_clock { clock.now() } else { Time::ZERO };
+        let passage = circuit.enter(started);
+        let trial = Trial {
+            shared: Arc::clone(&self.shared),
+            passage,
+            started,
+        };
+        let response = passage.map(|_| self.inner.call(request));
+        BreakerFuture { response, trial }
+    }
+}
+
+impl<S: Clone, T, E> Clone for BreakerService<S, T, E> {
+    fn clone(&self) -> Self {
+        let shared = Arc::clone(&self.shared);
+        Self {
+            inner: self.inner.clone(),
+            shared,
+        }
+    }
+}
+
+impl<S: fmt::Debug, T, E> fmt::Debug for BreakerService<S, T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BreakerService").field(&self.inner).finish()
+    }
+}
+
+pin_project! {
+    /// The future of a [`BreakerService`].
+    pub struct BreakerFuture<F, T, E> {
+        #[pin]
+        response: Option<F>,
+        trial: Trial<T, E>,
+    }
+}
+
+impl<F: Future<Output = Result<T, E>>, T, E> Future for BreakerFuture<F, T, E> {
+    type Output = Result<T, Error<E>>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let Some(response) = this.response.as_pin_mut() else {
+            let Shared { circuit, clock, .. } = &*this.trial.shared;
+            let retry_after = circuit
+                .admits_at()
+                .since(clock.now())
+                .max(Duration::from_nanos(1));
+            return Poll::Ready(Err(Error::BreakerOpen { retry_after }));
+        };
+        let result = ready!(response.poll(cx));
+        this.trial.judge(&result);
+        Poll::Ready(result.map_err(Error::Provider))
+    }
+}
+
+impl<F, T, E> fmt::Debug for BreakerFuture<F, T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BreakerFuture").finish_non_exhaustive()
+    }
+}
+
+/// A call that the breaker has yet to hear about.
+struct Trial<T, E> {
+    shared: Arc<Shared<T, E>>,
+    passage: Option<Passage>,
+    started: Time,
+}
+
+impl<T, E> Trial<T, E> {
+    fn judge(&mut self, result: &Result<T, E>) {
+        let Shared {
+            layer,
+            circuit,
+            clock,
+        } = &*self.shared;
+        let (breaker, outcome) = (&layer.breaker, layer.classifier.classify(result));
+        let failed = outcome.is_failure();
+        let slow = breaker.watches_latency() && breaker.is_slow(clock.now().since(self.started));
+        match (self.passage.take(), outcome) {
+            (Some(Passage::Probe), Outcome::CallerFault) => circuit.probe_abandoned(),
+            (Some(Passage::Probe), _) if failed || slow => {
+                circuit.probe_failed(breaker, clock.now())
+            }
+            (Some(Passage::Probe), _) => drop(circuit.close(clock.now())),
+            (None, _) | (_, Outcome::CallerFault) => {}
+            (Some(Passage::Ordinary), _) => {
+                if circuit.record(breaker, failed, slow) {
+                    circuit.trip(breaker, clock.now());
+                }
+            }
+        }
+    }
+}
+
+impl<T, E> Drop for Trial<T, E> {
+    fn drop(&mut self) {
+        if self.passage == Some(Passage::Probe) {
+            self.shared.circuit.probe_abandoned();
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! A provider's recent latency and failures, in a history that fades.
+//!
+//! Updates are plain stores. Two that race lose one sample, which an average can spare.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::time::Time;
+
+/// The age at which a history has half faded.
+const HALF_FADED_NANOS: f32 = 5e9;
+/// How many calls an average spans. Fewer would chase the noise in single calls.
+const MEMORY: f32 = 32.0;
+/// Failures are rarer and matter more, so their average moves faster.
+const FAILURE_STEP: f32 = 0.25;
+
+#[derive(Debug, Default)]
+struct AtomicF32(AtomicU32);
+
+impl AtomicF32 {
+    #[inline]
+    fn get(&self) -> f32 {
+        f32::from_bits(self.0.load(Relaxed))
+    }
+
+    #[inline]
+    fn set(&self, value: f32) {
+        self.0.store(value.to_bits(), Relaxed);
+    }
+}
+
+/// The latency of the fleet's calls, which stands in for what is not known of one provider.
+#[derive(Debug, Default)]
+pub(super) struct Typical(AtomicF32);
+
+impl Typical {
+    #[inline]
+    fn nanos(&self) -> f32 {
+        self.0.get().max(1.0)
+    }
+
+    /// Every thread reads this, so it is written only once it is well out.
+    #[inline]
+    fn follow(&self, average: f32) {
+        let typical = self.0.get();
+        if typical == 0.0 {
+            self.0.set(average);
+        } else if average > typical * 1.25 {
+            self.0.set(typical * 1.02);
+        } else if average < typical / 1.25 {
+            self.0.set(typical / 1.02);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Recent {
+    pub(crate) nanos: f32,
+    pub(crate) failure_rate: f32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct History {
+    updated: AtomicU64,
+    average: AtomicF32,
+    /// How many calls the average rests on.
+    samples: AtomicF32,
+    failure_rate: AtomicF32,
+}
+
+impl History {
+    #[inline]
+    pub(super) fn recent(&self, typical: &Typical, now: Time) -> Recent {
+        let (kept, typical) = (self.kept(now), typical.nanos());
+        let trust = kept * self.samples.get().min(1.0);
+        Recent {
+            nanos: typical + (self.average.get() - typical) * trust,
+            failure_rate: self.failure_rate.get() * kept,
+        }
+    }
+
+    /// Adds a call that took `nanos`. One that failed or was cut short says only that a reply
+    /// takes at least that long.
+    #[inline]
+    pub(super) fn record(&self, typical: &Typical, now: Time, nanos: u64, ending: Ending) {
+        let (kept, nanos) = (self.kept(now), nanos as f32);
+        let (mut samples, average) = (self.samples.get() * kept, self.average.get());
+        if ending == Ending::Succeeded || nanos > average.max(typical.nanos()) {
+            samples = (samples + 1.0).min(MEMORY);
+            let average = average + (nanos - average) / samples;
+            self.average.set(average);
+            if ending == Ending::Succeeded {
+                typical.follow(average);
+            }
+        } else if ending == Ending::CutShort {
+            return;
+        }
+        let failure_rate = self.failure_rate.get() * kept;
+        self.failure_rate.set(match ending {
+            Ending::Failed => failure_rate + (1.0 - failure_rate) * FAILURE_STEP,
+            // Rounding down to zero keeps the slow arithmetic of subnormal numbers away.
+            _ if failure_rate < 1e-3 => 0.0,
+            Ending::Succeeded => failure_rate * (1.0 - FAILURE_STEP),
+            Ending::CutShort => failure_rate,
+        });
+        self.samples.set(samples);
+        self.updated.store(now.as_nanos(), Relaxed);
+    }
+
+    /// Forgets everything, when the provider has been away.
+    pub(super) fn clear(&self) {
+        self.samples.set(0.0);
+        self.failure_rate.set(0.0);
+    }
+
+    /// The share of the history that has not faded.
+    #[inline]
+    fn kept(&self, now: Time) -> f32 {
+        let age = now.nanos_since(Time::from_nanos(self.updated.load(Relaxed))) as i64 as f32;
+        let age = age * (1.0 / HALF_FADED_NANOS);
+        1.0 / (1.0 + age * age)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    Succeeded,
+    Failed,
+    CutShort,
+}

@@ -1,0 +1,89 @@
+//! Lets a transport declare its own provider down.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::presence::{Absence, Presence};
+use crate::sync::Lock;
+use crate::time::CENTURY;
+
+/// Declares one provider down or up. Attach a clone with [`Description::switch`](super::Description::switch).
+///
+/// A service that is not ready is only busy, and hashed calls wait for it. Down moves them on.
+#[derive(Clone, Debug, Default)]
+pub struct DownSwitch(Arc<Mutex<State>>);
+
+#[derive(Debug, Default)]
+struct State {
+    cause: Option<Arc<str>>,
+    paused_until: Option<Instant>,
+    provider: Weak<Presence>,
+}
+
+impl DownSwitch {
+    /// A switch that starts up.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sends the provider no more calls. The cause shows in the status.
+    pub fn down(&self, cause: impl fmt::Display) {
+        self.change(|state| state.cause = Some(cause.to_string().into()));
+    }
+
+    /// Takes back [`down`](Self::down).
+    pub fn up(&self) {
+        self.change(|state| state.cause = None);
+    }
+
+    /// Sends the provider no calls for a while. Does nothing outside a tokio runtime.
+    pub fn pause(&self, span: Duration) {
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+            return;
+        };
+        let until = Instant::now() + span.min(CENTURY);
+        let was_running = self.change(|state| {
+            let earlier = state.paused_until;
+            state.paused_until = earlier.max(Some(until));
+            earlier.is_none()
+        });
+        if was_running {
+            runtime.spawn(self.clone().resume(until));
+        }
+    }
+
+    async fn resume(self, first: Instant) {
+        let mut next = Some(first);
+        while let Some(until) = next {
+            tokio::time::sleep_until(until).await;
+            next = self.change(|state| {
+                state.paused_until.take_if(|extended| *extended <= until);
+                state.paused_until
+            });
+        }
+    }
+
+    /// Connects the switch to a provider, or with `None` disconnects it.
+    pub(crate) fn attach(&self, provider: Option<&Arc<Presence>>) {
+        self.change(|state| state.provider = provider.map(Arc::downgrade).unwrap_or_default());
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.0.locked();
+        let result = change(&mut state);
+        if let Some(provider) = state.provider.upgrade() {
+            match &state.cause {
+                Some(cause) => provider.set_down(Absence::Switch, Some(Arc::clone(cause))),
+                None => provider.set_up(Absence::Switch),
+            }
+            match state.paused_until {
+                Some(_) => provider.set_down(Absence::Pause, Some("it asked for a pause".into())),
+                None => provider.set_up(Absence::Pause),
+            }
+        }
+        result
+    }
+}

@@ -1,0 +1,111 @@
+//! What the ends of calls teach about a provider.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use super::latency::{Ending, History, Recent};
+use super::ward::Ward;
+use super::warmth::Warmth;
+use crate::health::{Circuit, Outcome, Passage};
+use crate::time::Time;
+
+/// Each call in flight holds one pointer to this and nothing else does but its `Presence`, so the
+/// pointer count is the count of calls. The alignment gives that count its own cache lines.
+#[derive(Debug)]
+#[repr(align(128))]
+pub(crate) struct Vitals {
+    pub(crate) circuit: Circuit,
+    pub(crate) warmth: Warmth,
+    pub(crate) ward: Arc<Ward>,
+    pub(crate) name: Arc<str>,
+    /// Whether it is in the fleet with some weight, and so counts towards the cap on ejections.
+    pub(super) counted: AtomicBool,
+    failed: AtomicU64,
+    history: History,
+}
+
+impl Vitals {
+    pub(super) fn new(name: Arc<str>, ward: Arc<Ward>) -> Self {
+        Self {
+            circuit: Circuit::default(),
+            warmth: Warmth::default(),
+            ward,
+            name,
+            counted: AtomicBool::new(false),
+            failed: AtomicU64::new(0),
+            history: History::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn failed(&self) -> u64 {
+        self.failed.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn recent(&self, now: Time) -> Recent {
+        self.history.recent(&self.ward.typical, now)
+    }
+
+    /// Treats the provider as new, after an outage.
+    pub(super) fn recover(&self, now: Time) {
+        self.warmth.restart(now);
+        self.history.clear();
+    }
+
+    /// Notes how long a call has taken. Returns whether that is slow.
+    #[inline]
+    pub(super) fn time(&self, started: Time, outcome: Option<Outcome>) -> bool {
+        let ending = match outcome {
+            Some(Outcome::Success) => Ending::Succeeded,
+            Some(Outcome::ProviderFault | Outcome::NeverSent) => Ending::Failed,
+            Some(Outcome::CallerFault) | None => Ending::CutShort,
+        };
+        let Ward {
+            clock,
+            typical,
+            care,
+            ..
+        } = &*self.ward;
+        let now = clock.now();
+        self.history
+            .record(typical, now, now.nanos_since(started), ending);
+        care.breaker
+            .as_ref()
+            .is_some_and(|breaker| breaker.is_slow(now.since(started)))
+    }
+
+    /// Notes that a call which began well has failed.
+    pub(super) fn note_late_failure(&self) {
+        self.history
+            .record(&self.ward.typical, self.ward.clock.now(), 0, Ending::Failed);
+    }
+
+    /// Takes the verdict on a call; `None` if it was cancelled.
+    #[inline]
+    pub(super) fn judge(&self, passage: Passage, outcome: Option<Outcome>, slow: bool) {
+        let failed = outcome.is_some_and(Outcome::is_failure);
+        if failed {
+            self.failed.fetch_add(1, Relaxed);
+        }
+        let Some(breaker) = &self.ward.care.breaker else {
+            return;
+        };
+        let counts = failed || slow || outcome == Some(Outcome::Success);
+        match passage {
+            Passage::Ordinary if counts && self.circuit.record(breaker, failed, slow) => {
+                self.ward.eject(self, breaker);
+            }
+            Passage::Ordinary => {}
+            Passage::Probe if failed || slow => {
+                self.circuit.probe_failed(breaker, self.ward.clock.now())
+            }
+            Passage::Probe if counts => self.ward.readmit(self),
+            Passage::Probe => {
+                self.circuit.probe_abandoned();
+                self.ward.wake_line();
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! What the providers of one cluster share: the health settings, and the cap on ejections.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use super::Provider;
+use super::latency::Typical;
+use super::vitals::Vitals;
+use crate::error::{ConfigError, ensure_ratio};
+use crate::health::Breaker;
+use crate::sync::Lock;
+use crate::time::Clock;
+use crate::trace::event;
+
+/// How closely providers are watched.
+#[derive(Clone, Debug)]
+pub(crate) struct Care {
+    pub(crate) breaker: Option<Breaker>,
+    pub(crate) max_ejected: f64,
+}
+
+impl Default for Care {
+    fn default() -> Self {
+        Self {
+            breaker: Some(Breaker::new()),
+            max_ejected: 0.5,
+        }
+    }
+}
+
+impl Care {
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
+        ensure_ratio("max_ejected", self.max_ejected)?;
+        self.breaker.as_ref().map_or(Ok(()), Breaker::validate)
+    }
+
+    /// Whether it takes the duration of every call.
+    pub(crate) fn needs_latency(&self) -> bool {
+        self.breaker
+            .is_some_and(|breaker| breaker.watches_latency())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Ward {
+    pub(crate) clock: Clock,
+    pub(crate) care: Care,
+    pub(super) typical: Typical,
+    /// Has every waiting call tried again.
+    line: Waker,
+    ejections: Mutex<Ejections>,
+}
+
+#[derive(Debug, Default)]
+struct Ejections {
+    count: usize,
+    allowed: usize,
+}
+
+impl Ward {
+    pub(crate) fn new(clock: Clock, care: Care, line: Waker) -> Self {
+        Self {
+            clock,
+            care,
+            typical: Typical::default(),
+            line,
+            ejections: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn wake_line(&self) {
+        self.line.wake_by_ref();
+    }
+
+    /// Counts the ejections in a new fleet, and lifts those that are over its cap.
+    pub(crate) fn recount(&self, fleet: &[Provider]) {
+        let mut ejections = self.ejections.locked();
+        let serving = fleet
+            .iter()
+            .filter(|provider| provider.weight() > 0)
+            .count();
+        // The nudge keeps 0.29 × 100 from rounding down to 28.
+        ejections.allowed = (serving as f64 * self.care.max_ejected + 1e-9) as usize;
+        ejections.count = 0;
+        for provider in fleet {
+            let (vitals, serves) = (provider.vitals(), provider.weight() > 0);
+            vitals.counted.store(serves, Relaxed);
+            if serves && vitals.circuit.is_open() {
+                if ejections.count < ejections.allowed {
+                    ejections.count += 1;
+                } else {
+                    vitals.circuit.close(self.clock.now());
+                }
+            }
+        }
+    }
+
+    /// Keeps the late failures of a provider that has left from using up the cap.
+    pub(crate) fn discharge(&self, vitals: &Vitals) {
+        vitals.counted.store(false, Relaxed);
+    }
+
+    #[cold]
+    pub(super) fn eject(&self, vitals: &Vitals, breaker: &Breaker) {
+        let mut ejections = self.ejections.locked();
+        if ejections.count < ejections.allowed
+            && vitals.counted.load(Relaxed)
+            && let Some(cool_down) = vitals.circuit.trip(breaker, self.clock.now())
+        {
+            ejections.count += 1;
+            drop(ejections);
+            event!(
+                WARN,
+                "ejected: too many bad calls",
+                provider = vitals.name,
+                cool_down = cool_down
+            );
+            self.wake_line();
+        }
+    }
+
+    #[cold]
+    pub(super) fn readmit(&self, vitals: &Vitals) {
+        let (mut ejections, now) = (self.ejections.locked(), self.clock.now());
+        if vitals.circuit.close(now) {
+            ejections.count = ejections
+                .count
+                .saturating_sub(vitals.counted.load(Relaxed).into());
+            drop(ejections);
+            vitals.recover(now);
+            event!(
+                INFO,
+                "readmitted: its probe succeeded",
+                provider = vitals.name
+            );
+            self.wake_line();
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Which providers may take a call, decided before a strategy picks one.
+
+mod chain;
+mod provider_set;
+
+use std::sync::Arc;
+
+pub(crate) use self::chain::{Chain, Context};
+pub use self::chain::{Explanation, Route};
+pub use self::provider_set::ProviderSet;
+use crate::error::ConfigError;
+use crate::provider::Provider;
+
+/// A routing rule. Each router sees the providers that the ones before it kept.
+///
+/// Routing has two halves, so that a call does no work for each provider. [`route`](Self::route)
+/// sorts the request into a class, and [`narrow`](Self::narrow) says which providers a class may
+/// use. The cluster runs the second once for each combination of classes, and keeps the result.
+///
+/// ```
+/// use tower_cluster::Provider;
+/// use tower_cluster::route::{ProviderSet, Route, Router};
+///
+/// /// Sends large payloads to the providers that have room for them.
+/// struct BySize;
+///
+/// impl Router<Vec<u8>> for BySize {
+///     fn route(&self, payload: &Vec<u8>, route: &mut Route<'_, Vec<u8>>) {
+///         if payload.len() > 1 << 20 {
+///             route.apply(0);
+///         }
+///     }
+///
+///     fn narrow(&self, _class: u64, fleet: &[Provider], kept: &mut ProviderSet) {
+///         kept.retain(|index| fleet[index].param("memory") == Some("large"));
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(message = "`{Self}` cannot route requests of type `{Req}`")]
+pub trait Router<Req>: Send + Sync + 'static {
+    /// Calls [`Route::apply`] for each class that the request falls in, if any.
+    /// Classes should come from the rules, not from the request's own values, so that they are few.
+    fn route(&self, request: &Req, route: &mut Route<'_, Req>);
+
+    /// Removes from `kept` the providers that `class` may not use. If it leaves none, the call
+    /// fails with [`Error::NoRoute`](crate::Error::NoRoute).
+    fn narrow(&self, class: u64, fleet: &[Provider], kept: &mut ProviderSet);
+
+    /// Called for each new fleet. A router with tables returns its successor; others return `None`.
+    fn prepare(&self, _fleet: &[Provider]) -> Option<Arc<dyn Router<Req>>> {
+        None
+    }
+
+    /// Checks the settings, before anything else is called.
+    fn validate(&self) -> Result<(), ConfigError> {
+        Ok(())
+    }
+
+    /// Names the rule behind `class`, for [`Cluster::explain`](crate::Cluster::explain).
+    fn describe(&self, _class: u64) -> String {
+        std::any::type_name::<Self>().to_owned()
+    }
+}
