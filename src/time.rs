@@ -118,5 +118,7 @@ pub(crate) const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 #[inline]
 pub(crate) fn nanos(span: Duration) -> u64 {
-    u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
+    span.as_secs()
+        .saturating_mul(1_000_000_000)
+        .saturating_add(span.subsec_nanos().into())
 }

@@ -15,13 +15,14 @@ use super::shared::Shared;
 use crate::directory::ProviderService;
 use crate::error::Error;
 use crate::health::{Outcome, Purse};
+use crate::provider::InFlight;
 use crate::time::Time;
 use crate::trace::event;
 
 pin_project! {
     pub(super) struct Attempts<S, Req> where S: ProviderService<Req>, Req: Send, Req: 'static {
-        #[pin]
-        first: Option<Flight<S, Req>>,
+        // Whether the first flight, which lies in the call's future, has yet to land.
+ first_is_out: bool,
         #[pin]
         timer: Option<Sleep>,
         call: Call<S, Req>,
@@ -32,7 +33,7 @@ struct Call<S: ProviderService<Req>, Req: Send + 'static> {
     shared: Arc<Shared<S, Req>>,
     plan: Plan,
     began: Time,
-    later: Vec<(Pin<Box<Flight<S, Req>>>, Reason)>,
+    later: Vec<Later<S, Req>>,
     /// The request as the caller made it, from which each further attempt is copied.
     spare: Option<Req>,
     repeatable: bool,
@@ -40,8 +41,10 @@ struct Call<S: ProviderService<Req>, Req: Send + 'static> {
     /// Hedges or forks that may still go alongside the first attempt.
     companions_left: u32,
     /// What the caller gets if no attempt does better.
-    failure: Option<Landing<S, Req>>,
+    failure: Option<(Landing<S, Req>, InFlight)>,
 }
+
+type Later<S, Req> = (Pin<Box<Flight<S, Req>>>, Reason);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reason {
@@ -50,7 +53,13 @@ enum Reason {
 }
 
 impl<S: ProviderService<Req>, Req: Send + 'static> Attempts<S, Req> {
-    pub(super) fn start(shared: &Arc<Shared<S, Req>>, mut request: Req, mut plan: Plan) -> Self {
+    #[inline(never)]
+    pub(super) fn start(
+        shared: &Arc<Shared<S, Req>>,
+        mut request: Req,
+        mut plan: Plan,
+        first: &mut Flight<S, Req>,
+    ) -> Pin<Box<Self>> {
         let began = shared.clock.now();
         let own = shared
             .timeouts
@@ -65,9 +74,10 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Attempts<S, Req> {
         repeater.inspect(|repeater| repeater.earn());
         let repeatable = repeater.is_some_and(|repeater| repeater.is_repeatable(&request));
         let spare = repeater.and_then(|repeater| repeater.copy(&mut request));
-        let is_late = plan.deadline <= began;
-        let first =
-            (!is_late).then(|| Flight::launch(shared, request, &plan, began, plan.deadline));
+        let first_is_out = began < plan.deadline;
+        if first_is_out {
+            first.launch(shared, request, &plan, began, plan.deadline);
+        }
         let call = Call {
             shared: Arc::clone(shared),
             plan,
@@ -81,40 +91,45 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Attempts<S, Req> {
                 .map_or(0, Repeater::companions),
             failure: None,
         };
-        Self {
-            first,
+        Box::pin(Self {
+            first_is_out,
             timer: None,
             call,
-        }
+        })
     }
 
-    pub(super) fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Landing<S, Req>> {
+    /// Gives the landing that ends the call, and leaves that attempt's guard in `first`.
+    #[inline(never)]
+    pub(super) fn poll(
+        self: Pin<&mut Self>,
+        mut first: Pin<&mut Flight<S, Req>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Landing<S, Req>> {
         let mut this = self.project();
         let call = this.call;
         // The clock is read only once the timer has fired.
         let mut now = call.began;
         loop {
             let mut next = call.plan.deadline;
-            if let Some(mut flight) = this.first.as_mut().as_pin_mut() {
-                match call.watch(flight.as_mut(), now, &mut next, cx) {
-                    Poll::Ready(landing) => {
-                        this.first.set(None);
-                        if let Some(last) = call.settle(landing, None) {
-                            return Poll::Ready(last);
-                        }
+            if *this.first_is_out {
+                if let Poll::Ready(landing) = call.watch(first.as_mut(), now, &mut next, cx) {
+                    if let Some(last) = call.settle(landing, first.as_mut(), None) {
+                        return Poll::Ready(last);
                     }
-                    Poll::Pending => call.accompany(&flight, now, &mut next),
+                    *this.first_is_out = false;
+                } else {
+                    call.accompany(&first, now, &mut next);
                 }
             }
-            if let Poll::Ready(last) = call.poll_later(now, &mut next, cx) {
-                return Poll::Ready(last);
+            let mut last = call.poll_later(now, &mut next, cx);
+            if last.is_none() && !*this.first_is_out && call.later.is_empty() {
+                let never_sent = || ((Err(Error::TimedOut), None), InFlight::vacant());
+                last = Some(call.failure.take().unwrap_or_else(never_sent));
             }
-            if this.first.is_none() && call.later.is_empty() {
-                return Poll::Ready(
-                    call.failure
-                        .take()
-                        .unwrap_or_else(|| Landing::failed(Error::TimedOut, None)),
-                );
+            if let Some((landing, guard)) = last {
+                first.as_mut().cancel();
+                *first.in_flight() = guard;
+                return Poll::Ready(landing);
             }
             if next == Time::NEVER {
                 return Poll::Pending;
@@ -154,7 +169,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Call<S, Req> {
         if polled.is_ready() {
             return polled;
         }
-        let sent = flight.placement().map(|(_, sent)| sent);
+        let sent = flight.sent_at();
         let limit = sent
             .zip(self.shared.timeouts.attempt)
             .map(|(sent, limit)| sent + limit);
@@ -166,12 +181,9 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Call<S, Req> {
         // A provider that was left only the dregs of the call's time is not at fault.
         let had_its_chance = |sent: Time| deadline.since(sent) >= sent.since(self.began);
         if limit == Some(deadline) || sent.is_some_and(had_its_chance) {
-            flight.blame();
+            flight.in_flight().answered(Outcome::ProviderFault);
         }
-        Poll::Ready(Landing::failed(
-            Error::TimedOut,
-            sent.map(|_| Outcome::ProviderFault),
-        ))
+        Poll::Ready((Err(Error::TimedOut), sent.map(|_| Outcome::ProviderFault)))
     }
 
     fn poll_later(
@@ -179,55 +191,55 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Call<S, Req> {
         now: Time,
         next: &mut Time,
         cx: &mut Context<'_>,
-    ) -> Poll<Landing<S, Req>> {
+    ) -> Option<(Landing<S, Req>, InFlight)> {
         let mut index = 0;
         while index < self.later.len() {
             let (mut flight, reason) = self.later.remove(index);
             if let Poll::Ready(landing) = self.watch(flight.as_mut(), now, next, cx) {
-                drop(flight);
-                if let Some(last) = self.settle(landing, Some(reason)) {
-                    return Poll::Ready(last);
+                if let Some(last) = self.settle(landing, flight.as_mut(), Some(reason)) {
+                    return Some((last, flight.as_mut().in_flight().take()));
                 }
             } else {
                 self.later.insert(index, (flight, reason));
                 index += 1;
             }
         }
-        Poll::Pending
+        None
     }
 
-    /// Takes in a flight that has ended. Returns it if it ends the call.
+    /// Takes in a flight that has landed. Returns the landing if it ends the call.
     fn settle(
         &mut self,
-        mut landing: Landing<S, Req>,
+        landing: Landing<S, Req>,
+        mut flight: Pin<&mut Flight<S, Req>>,
         reason: Option<Reason>,
     ) -> Option<Landing<S, Req>> {
-        let Some(outcome) = landing.outcome else {
-            // It was never placed, so it costs no budget, and an earlier failure says more.
-            reason
-                .and_then(|reason| self.purse(reason))
-                .inspect(|purse| purse.refund());
-            if self.failure.is_none() || matches!(landing.result, Err(Error::TimedOut)) {
-                self.failure = Some(landing);
-            }
-            return None;
-        };
-        if !outcome.is_failure() {
+        let (result, outcome) = (&landing.0, landing.1);
+        if outcome.is_some_and(|outcome| !outcome.is_failure()) {
             if let (Some(repeater), true) = (&self.shared.repeater, self.repeatable) {
                 repeater.observe(|| self.shared.clock.now().since(self.began));
             }
             return Some(landing);
         }
-        let never_sent = outcome == Outcome::NeverSent;
-        let retries = self.retries_left > 0 && (self.repeatable || never_sent);
-        if retries {
+        let mut guard = flight.as_mut().in_flight().take();
+        flight.cancel();
+        let never_sent = outcome == Some(Outcome::NeverSent);
+        if outcome.is_none() {
+            // It was never placed, so it costs no budget, and an earlier failure says more.
+            reason
+                .and_then(|reason| self.purse(reason))
+                .inspect(|purse| purse.refund());
+            if self.failure.is_some() && !matches!(result, Err(Error::TimedOut)) {
+                return None;
+            }
+        } else if self.retries_left > 0 && (self.repeatable || never_sent) {
             // The provider hears of its failure before the next pick, not when the call ends.
-            landing.in_flight = None;
+            guard.end();
             self.retries_left -= 1;
             self.plan.may_revisit = never_sent;
             self.launch(Reason::Retry);
         }
-        self.failure = Some(landing);
+        self.failure = Some((landing, guard));
         None
     }
 
@@ -241,7 +253,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Call<S, Req> {
             .repeater
             .as_ref()
             .and_then(Repeater::companion_delay);
-        let Some(((_, sent), delay)) = first.placement().zip(delay) else {
+        let Some((sent, delay)) = first.sent_at().zip(delay) else {
             return;
         };
         if !delay.is_zero() && now < sent + delay {
@@ -274,7 +286,8 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Call<S, Req> {
         } else {
             Time::ZERO
         };
-        let flight = Flight::launch(&self.shared, request, &self.plan, now, wait_until);
+        let mut flight = Flight::new(&self.shared);
+        flight.launch(&self.shared, request, &self.plan, now, wait_until);
         self.plan
             .tried
             .extend(flight.provider().filter(|id| !self.plan.tried.contains(id)));

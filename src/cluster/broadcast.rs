@@ -4,22 +4,20 @@ use futures_util::future::join_all;
 
 use super::completion::Completion;
 use super::dispatch::Plan;
-use super::future::ResponseFuture;
+use super::future::{Reply, ResponseFuture};
 use super::service::Cluster;
 use crate::directory::ProviderService;
-use crate::error::Error;
 
 impl<S: ProviderService<Req>, Req: Clone + Send + 'static, C: Completion<S::Response>>
     Cluster<S, Req, C>
 {
     /// Sends `request` at once to every provider that routing allows and that has weight, and gives
     /// each one's name and result. Each call pays its token and obeys the timeouts, and none is
-    /// retried. A provider that is down gives [`Error::NoProvider`].
+    /// retried. A provider that is down gives [`Error::NoProvider`](crate::Error::NoProvider).
     pub fn broadcast(
         &self,
         request: Req,
-    ) -> impl Future<Output = Vec<(String, Result<C::Output, Error<S::Error>>)>> + use<S, Req, C>
-    {
+    ) -> impl Future<Output = Vec<(String, Reply<S, Req, C>)>> + use<S, Req, C> {
         let (snapshot, plan) = (self.shared.board.snapshot.load(), Plan::first());
         let routed: Vec<usize> = self.rehearse(&snapshot, &request, &plan, |chain, context| {
             chain.route(&request, context).iter().collect()

@@ -79,15 +79,22 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Direct<S, Req> {
 
     /// Calls its service once that is ready, even if it is down, past all limits and counters.
     pub async fn call(&self, request: Req) -> Result<S::Response, Error<S::Error>> {
-        let response = loop {
-            match self.endpoint.ready() {
-                Ok(ready) => break ready.send_uncounted(request).ok_or(Error::Panicked)?,
+        let mut response = None;
+        loop {
+            match self.endpoint.ready(&mut false) {
+                Ok(ready) => {
+                    ready.send_uncounted(request, &mut response);
+                    break;
+                }
                 Err(Miss::Down) => return Err(Error::NoProvider),
                 Err(Miss::Busy) => {}
             }
             sleep(READY_POLL).await;
-        };
-        response.await.map_err(Error::Provider)
+        }
+        response
+            .ok_or(Error::Panicked)?
+            .await
+            .map_err(Error::Provider)
     }
 }
 

@@ -12,6 +12,12 @@ pub trait Completion<Response>: Clone {
 
     /// Takes over a call whose response has arrived.
     fn track(&self, call: InFlight, response: Response) -> Self::Output;
+
+    /// Spares the default completion the cost of moving the guard.
+    #[doc(hidden)]
+    fn track_in_place(&self, call: &mut InFlight, response: Response) -> Self::Output {
+        self.track(call.take(), response)
+    }
 }
 
 /// The default [`Completion`]: a call is over when its response arrives.
@@ -23,6 +29,12 @@ impl<Response> Completion<Response> for OnResponse {
 
     #[inline]
     fn track(&self, _: InFlight, response: Response) -> Response {
+        response
+    }
+
+    #[inline]
+    fn track_in_place(&self, call: &mut InFlight, response: Response) -> Response {
+        call.end();
         response
     }
 }

@@ -1,7 +1,9 @@
 //! The way of one attempt: route, pick, check readiness, take the tokens, call.
 
 use std::cell::Cell;
+use std::pin::Pin;
 
+use pin_project_lite::pin_project;
 use smallvec::SmallVec;
 
 use super::failover::Attempt;
@@ -9,8 +11,8 @@ use super::shared::Shared;
 use crate::balance::{Candidates, Pick};
 use crate::directory::{Member, ProviderService, Snapshot};
 use crate::health::{Outcome, Passage};
+use crate::limit::Demand;
 use crate::limit::line::{Blocked, Cause, Turn};
-use crate::limit::{Demand, Grant, Limiter};
 use crate::provider::{InFlight, Miss, Provider, Ready, Subset};
 use crate::route;
 use crate::time::Time;
@@ -52,17 +54,37 @@ impl Plan {
     }
 }
 
-/// An attempt that a provider has been given.
-pub(super) struct Sent<F> {
-    pub(super) response: F,
-    pub(super) in_flight: InFlight,
-    pub(super) provider: u64,
+pin_project! {
+    /// An attempt that a provider has been given. A dispatch fills it in where it lies.
+    pub(super) struct Sent<F> {
+        #[pin]
+        pub(super) response: Option<F>,
+        pub(super) in_flight: InFlight,
+        // Ids start at 1.
+        pub(super) provider: u64,
+    }
+}
+
+impl<F> Sent<F> {
+    #[inline]
+    pub(super) fn vacant() -> Self {
+        Self {
+            response: None,
+            in_flight: InFlight::vacant(),
+            provider: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn parts(self: Pin<&mut Self>) -> (Option<Pin<&mut F>>, &mut InFlight) {
+        let this = self.project();
+        (this.response.as_pin_mut(), this.in_flight)
+    }
 }
 
 /// A provider that is locked, ready and paid for.
 pub(super) struct Reservation<'a, S> {
     ready: Ready<'a, S>,
-    in_flight: InFlight,
     provider: &'a Provider,
 }
 
@@ -84,35 +106,37 @@ pub(super) struct Dispatch<'a, 'r, S: ProviderService<Req>, Req: Send + 'static>
     pub(super) turn: &'r Turn<'r>,
 }
 
-static PLAIN: Demand<'static> = Demand::new();
+pub(super) static PLAIN: Demand<'static> = Demand::new();
 
 impl<S: ProviderService<Req>, Req: Send + 'static> Shared<S, Req> {
-    /// Sends the request, taking it out of its slot, or says what it must wait for.
-    #[inline]
+    /// Moves the request from `slot` to a provider, or says what it must wait for.
+    #[inline(always)]
     pub(super) fn dispatch(
         &self,
         slot: &mut Option<Req>,
         plan: &Plan,
         turn: &Turn<'_>,
-    ) -> Result<Sent<S::Future>, Blocked> {
-        const LOST: Blocked = Blocked::on(0, Cause::Panicked);
+        sent: &mut Sent<S::Future>,
+    ) -> Result<(), Blocked> {
         loop {
             let snapshot = self.board.snapshot.load();
-            let request = slot.as_ref().ok_or(LOST)?;
-            let reserved = self.with_demand(request, |demand| {
-                Dispatch {
-                    shared: self,
-                    snapshot: &snapshot,
-                    request,
-                    demand,
-                    plan,
-                    turn,
-                }
-                .reserve()
-            });
+            let request = slot.as_ref().ok_or(Blocked::PANICKED)?;
+            let read = self.read_demand(request);
+            let demand = read.as_ref().unwrap_or(&PLAIN);
+            let dispatch = Dispatch {
+                shared: self,
+                snapshot: &snapshot,
+                request,
+                demand,
+                plan,
+                turn,
+            };
+            let reserved = dispatch.reserve(&mut sent.in_flight);
+            drop(read);
             match reserved {
                 Ok(reservation) => {
-                    return self.send(reservation, slot.take().ok_or(LOST)?, plan, turn);
+                    let request = slot.take().ok_or(Blocked::PANICKED)?;
+                    return self.send(reservation, request, plan, turn, sent);
                 }
                 // Its providers may have left since it was read, and others come.
                 Err(_) if !std::ptr::eq(&**snapshot, &**self.board.snapshot.load()) => {}
@@ -121,29 +145,21 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Shared<S, Req> {
         }
     }
 
+    /// `None` if every request makes the default demand.
     #[inline]
-    pub(super) fn with_demand<T>(&self, request: &Req, run: impl FnOnce(&Demand<'_>) -> T) -> T {
-        let read;
-        run(if self.hooks.demand.is_plain() {
-            &PLAIN
-        } else {
-            read = self.hooks.demand.read(request);
-            &read
-        })
+    pub(super) fn read_demand<'r>(&self, request: &'r Req) -> Option<Demand<'r>> {
+        (!self.hooks.demand.is_plain()).then(|| self.hooks.demand.read(request))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &self,
-        Reservation {
-            ready,
-            in_flight,
-            provider,
-        }: Reservation<'_, S>,
+        Reservation { ready, provider }: Reservation<'_, S>,
         mut request: Req,
         plan: &Plan,
         turn: &Turn<'_>,
-    ) -> Result<Sent<S::Future>, Blocked> {
+        sent: &mut Sent<S::Future>,
+    ) -> Result<(), Blocked> {
         if let Some(edit) = &self.hooks.edit {
             let by_attempt = self
                 .timeouts
@@ -167,41 +183,37 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Shared<S, Req> {
             attempt = plan.number,
             in_flight = provider.in_flight() - 1
         );
-        match ready.send(request) {
-            Some(response) => Ok(Sent {
-                response,
-                in_flight,
-                provider: provider.id(),
-            }),
-            None => {
-                in_flight.finish(Outcome::ProviderFault);
-                Err(Blocked::on(provider.id(), Cause::Panicked))
-            }
+        sent.provider = provider.id();
+        if ready.send(request, &mut sent.response) {
+            return Ok(());
         }
+        sent.in_flight.take().finish(Outcome::ProviderFault);
+        Err(Blocked::on(provider.id(), Cause::Panicked))
     }
 }
 
 impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> {
-    #[inline]
-    fn reserve(&self) -> Result<Reservation<'a, S>, Blocked> {
+    #[inline(always)]
+    fn reserve(&self, call: &mut InFlight) -> Result<Reservation<'a, S>, Blocked> {
         let Snapshot {
             balance, limiter, ..
         } = self.snapshot;
         if let Some(limiter) = limiter {
-            self.turn
-                .ask(self.demand, WHOLE_CLUSTER, |ask| limiter.check(ask))?;
+            self.turn.check(&**limiter, self.demand, WHOLE_CLUSTER)?;
         }
         let subset = self.route(|chain, context| chain.route(self.request, context));
         // In the line, or for a second attempt, there is more to weigh than a first pick.
         if self.plan.is_restricted() || self.turn.queued.is_some() {
-            return self.search(&subset, None);
+            return self.search(&subset, None, call);
         }
         let pick = balance.pick(self.request, &self.candidates(&subset));
         let Some(pick @ (Pick::Prefer(index) | Pick::Only(index))) = pick else {
-            return self.search(&subset, None);
+            return self.search(&subset, None, call);
         };
-        self.claim(&subset, index, false)
-            .or_else(|obstacle| self.search(&subset, Some((pick, obstacle))))
+        match self.claim(&subset, index, false, call) {
+            Ok(reservation) => Ok(reservation),
+            Err(obstacle) => self.search(&subset, Some((pick, obstacle)), call),
+        }
     }
 
     #[inline]
@@ -238,8 +250,7 @@ impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> 
     pub(super) fn peek(&self, index: usize) -> Result<(), Blocked> {
         let provider = &self.snapshot.fleet[index];
         if let Some(limiter) = &self.snapshot.members[index].limiter {
-            self.turn
-                .ask(self.demand, provider.id(), |ask| limiter.check(ask))?;
+            self.turn.check(&**limiter, self.demand, provider.id())?;
         }
         match provider.presence.is_busy(self.turn.waker) {
             true => Err(Blocked::on(provider.id(), Cause::Limit)),
@@ -248,25 +259,28 @@ impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> 
     }
 
     /// Readies one provider for the call. Tokens are taken last, so none is spent on a call not sent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim(
         &self,
         subset: &Subset,
         index: usize,
         even_if_ejected: bool,
+        call: &mut InFlight,
     ) -> Result<Reservation<'a, S>, Obstacle> {
         // A strategy's mistake must not take a call out of its route.
         if !subset.contains(index) || !self.snapshot.fleet[index].presence.is_present() {
             return Err(Obstacle::Down);
         }
         let provider = &self.snapshot.fleet[index];
-        let Member { endpoint, limiter } = &self.snapshot.members[index];
-        let ready = endpoint
-            .ready()
+        let member = &self.snapshot.members[index];
+        let mut waited = false;
+        let ready = member
+            .endpoint
+            .ready(&mut waited)
             .map_err(|miss| self.missed(provider, miss))?;
         // A stale reading would grant a second burst.
         let fresh;
-        let turn = if ready.waited && self.turn.date == self.turn.now {
+        let turn = if waited && self.turn.date == self.turn.now {
             let now = self.shared.clock.now();
             fresh = Turn {
                 now,
@@ -282,43 +296,42 @@ impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> 
         let passage = passage
             .or(even_if_ejected.then_some(Passage::Ordinary))
             .ok_or(Obstacle::Down)?;
-        let grant = self
-            .pay(provider, limiter.as_deref(), turn)
-            .inspect_err(|_| {
-                if passage == Passage::Probe {
-                    vitals.circuit.probe_abandoned();
-                }
-            })?;
-        let in_flight = InFlight::begin(vitals, grant, passage, turn.now, self.snapshot.timed);
-        Ok(Reservation {
-            ready,
-            in_flight,
-            provider,
-        })
+        if let Err(obstacle) = self.pay(provider, member, turn, call) {
+            if passage == Passage::Probe {
+                vitals.circuit.probe_abandoned();
+            }
+            return Err(obstacle);
+        }
+        call.begin(vitals, passage, turn.now, self.snapshot.timed);
+        Ok(Reservation { ready, provider })
     }
 
-    #[inline]
+    #[inline(always)]
     fn pay(
         &self,
         provider: &Provider,
-        limiter: Option<&dyn Limiter>,
+        member: &Member<S, Req>,
         turn: &Turn<'_>,
-    ) -> Result<Grant, Obstacle> {
-        let own = match limiter {
-            Some(limiter) => (turn.ask(self.demand, provider.id(), |ask| limiter.acquire(ask)))
-                .map_err(Obstacle::Busy)?,
-            None => Grant::default(),
-        };
-        let Some(overall) = &self.snapshot.limiter else {
-            return Ok(own);
-        };
-        match turn.ask(self.demand, WHOLE_CLUSTER, |ask| overall.acquire(ask)) {
-            Ok(overall) => Ok(own.and(overall)),
-            Err(blocked) => {
-                limiter.inspect(|limiter| limiter.undo(&self.demand.ask(turn.date), turn.date));
-                Err(Obstacle::Cluster(blocked))
-            }
+        call: &mut InFlight,
+    ) -> Result<(), Obstacle> {
+        let own = member.limiter.as_deref();
+        if let Some(bucket) = &member.bucket {
+            turn.take(&**bucket, self.demand, provider.id(), |_| {})
+                .map_err(Obstacle::Busy)?;
+        } else if let Some(own) = own {
+            turn.take(own, self.demand, provider.id(), |grant| call.hold(grant))
+                .map_err(Obstacle::Busy)?;
         }
+        if let Some(overall) = &self.snapshot.limiter
+            && let Err(blocked) = turn.take(&**overall, self.demand, WHOLE_CLUSTER, |grant| {
+                call.hold(grant)
+            })
+        {
+            own.inspect(|own| own.undo(&self.demand.ask(turn.date), turn.date));
+            call.end();
+            return Err(Obstacle::Cluster(blocked));
+        }
+        Ok(())
     }
 
     #[cold]

@@ -18,78 +18,87 @@ use crate::sync::contain;
 use crate::time::Time;
 
 pin_project! {
-    #[project = FlightProjection]
-    pub(super) enum Flight<S, Req> where S: ProviderService<Req>, Req: Send, Req: 'static {
-        Sent {
-            #[pin]
-            response: S::Future,
-            in_flight: Option<InFlight>,
-            classifier: Classifier<S::Response, S::Error>,
-            provider: u64,
-        },
-        Waiting { ticket: Box<Ticket<Shared<S, Req>>> },
-        Blocked { blocked: Blocked, at: Time },
+    pub(super) struct Flight<S, Req> where S: ProviderService<Req>, Req: Send, Req: 'static {
+        #[pin]
+        sent: Sent<S::Future>,
+        classifier: Classifier<S::Response, S::Error>,
+        delay: Option<Box<Delay<S, Req>>>,
     }
 }
 
-/// How an attempt ended.
-pub(super) struct Landing<S: Service<Req>, Req> {
-    pub(super) result: Result<S::Response, Error<S::Error>>,
-    /// `None` if no provider was given the attempt.
-    pub(super) outcome: Option<Outcome>,
-    pub(super) in_flight: Option<InFlight>,
+/// What keeps an attempt from a provider.
+enum Delay<S: ProviderService<Req>, Req: Send + 'static> {
+    Waiting(Ticket<Shared<S, Req>>),
+    Refused(Blocked, Time),
 }
 
-impl<S: Service<Req>, Req> Landing<S, Req> {
-    pub(super) fn failed(error: Error<S::Error>, outcome: Option<Outcome>) -> Self {
-        Self {
-            result: Err(error),
-            outcome,
-            in_flight: None,
-        }
-    }
-}
+/// How an attempt ended: its result, and its outcome if a provider was given it.
+pub(super) type Landing<S, Req> = (
+    Result<<S as Service<Req>>::Response, Error<<S as Service<Req>>::Error>>,
+    Option<Outcome>,
+);
 
 impl<S: ProviderService<Req>, Req: Send + 'static> Flight<S, Req> {
+    #[inline]
+    pub(super) fn new(shared: &Shared<S, Req>) -> Self {
+        Self {
+            sent: Sent::vacant(),
+            classifier: shared.hooks.classifier.clone(),
+            delay: None,
+        }
+    }
+
     /// Sends the request, or puts it in line until `wait_until` at the latest.
     #[inline]
     pub(super) fn launch(
+        &mut self,
         shared: &Arc<Shared<S, Req>>,
         request: Req,
         plan: &Plan,
         now: Time,
         wait_until: Time,
-    ) -> Self {
-        let mut request = Some(request);
+    ) {
+        let (mut request, mut blocked) = (Some(request), None);
         if shared.line.is_clear(now) {
-            match contain(|| shared.dispatch(&mut request, plan, &Turn::at(now))) {
-                Some(Ok(sent)) => return Self::sent(shared, sent),
-                Some(Err(blocked)) if request.is_some() && shared.line.may_help(&blocked, now) => {}
-                Some(Err(blocked)) => return Self::Blocked { blocked, at: now },
-                None => {
-                    return Self::Blocked {
-                        blocked: Blocked::on(0, Cause::Panicked),
-                        at: now,
-                    };
-                }
+            let dispatch = || {
+                let result = shared.dispatch(&mut request, plan, &Turn::at(now), &mut self.sent);
+                result.map_err(|why| blocked = Some(why)).is_ok()
+            };
+            match contain(dispatch) {
+                Some(true) => return,
+                Some(false) => {}
+                None => return self.refuse(Blocked::PANICKED, now),
             }
         }
-        Self::enter(
-            shared,
-            Waiting {
-                request,
-                plan: plan.clone(),
-            },
-            wait_until,
-        )
+        match blocked {
+            Some(blocked) if request.is_none() || !shared.line.may_help(&blocked, now) => {
+                self.refuse(blocked, now)
+            }
+            _ => self.enter(
+                shared,
+                Waiting {
+                    request,
+                    plan: plan.clone(),
+                },
+                wait_until,
+            ),
+        }
     }
 
     #[cold]
-    fn enter(shared: &Arc<Shared<S, Req>>, call: Waiting<Req>, deadline: Time) -> Self {
-        let terms = |request| shared.with_demand(request, |demand| (demand.cost, demand.priority));
-        let (cost, priority) = contain(|| call.request.as_ref().map(terms))
-            .flatten()
-            .unwrap_or((1, 0));
+    pub(super) fn refuse(&mut self, blocked: Blocked, now: Time) {
+        self.sent.in_flight.end();
+        self.delay = Some(Box::new(Delay::Refused(blocked, now)));
+    }
+
+    #[cold]
+    fn enter(&mut self, shared: &Arc<Shared<S, Req>>, call: Waiting<Req>, deadline: Time) {
+        let read = || {
+            shared
+                .read_demand(call.request.as_ref()?)
+                .map(|demand| (demand.cost, demand.priority))
+        };
+        let (cost, priority) = contain(read).flatten().unwrap_or((1, 0));
         match Line::enter(
             shared,
             call,
@@ -99,118 +108,88 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Flight<S, Req> {
                 deadline,
             },
         ) {
-            Entry::Decided(verdict) => Self::decided(shared, verdict),
-            Entry::Waiting(ticket) => Self::Waiting {
-                ticket: Box::new(ticket),
-            },
+            Entry::Decided(Ok(sent)) => self.sent = sent,
+            Entry::Decided(Err(blocked)) => self.refuse(blocked, shared.clock.now()),
+            Entry::Waiting(ticket) => self.delay = Some(Box::new(Delay::Waiting(ticket))),
         }
     }
 
-    fn decided(shared: &Shared<S, Req>, verdict: Result<Sent<S::Future>, Blocked>) -> Self {
-        match verdict {
-            Ok(sent) => Self::sent(shared, sent),
-            Err(blocked) => Self::Blocked {
-                blocked,
-                at: shared.clock.now(),
-            },
-        }
-    }
-
-    #[inline]
-    fn sent(
-        shared: &Shared<S, Req>,
-        Sent {
-            response,
-            in_flight,
-            provider,
-        }: Sent<S::Future>,
-    ) -> Self {
-        let classifier = shared.hooks.classifier.clone();
-        Self::Sent {
-            response,
-            in_flight: Some(in_flight),
-            classifier,
-            provider,
-        }
-    }
-
-    /// The provider that has the attempt, and since when.
-    pub(super) fn placement(&self) -> Option<(u64, Time)> {
-        match self {
-            Self::Sent {
-                in_flight,
-                provider,
-                ..
-            } => Some((*provider, in_flight.as_ref()?.started())),
-            _ => None,
-        }
+    /// When a provider was given the attempt, if one was.
+    pub(super) fn sent_at(&self) -> Option<Time> {
+        self.sent
+            .response
+            .as_ref()
+            .map(|_| self.sent.in_flight.started())
     }
 
     /// The provider that was given the attempt, even if it panicked at the sight of it.
     pub(super) fn provider(&self) -> Option<u64> {
-        match self {
-            Self::Sent { provider, .. } => Some(*provider),
-            Self::Blocked { blocked, .. } if blocked.cause == Cause::Panicked => {
+        match self.delay.as_deref() {
+            None => Some(self.sent.provider),
+            Some(Delay::Refused(blocked, _)) if blocked.cause == Cause::Panicked => {
                 Some(blocked.resource)
             }
-            _ => None,
+            Some(_) => None,
         }
     }
 
-    /// Counts the attempt against its provider, which took too long.
-    pub(super) fn blame(self: Pin<&mut Self>) {
-        if let FlightProjection::Sent { in_flight, .. } = self.project()
-            && let Some(in_flight) = in_flight
-        {
-            in_flight.answered(Outcome::ProviderFault);
-        }
+    /// Drops the provider's future, and ends the attempt.
+    pub(super) fn cancel(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        this.sent.set(Sent::vacant());
+        *this.delay = None;
+    }
+
+    #[inline]
+    pub(super) fn in_flight(self: Pin<&mut Self>) -> &mut InFlight {
+        self.project().sent.parts().1
     }
 
     #[inline]
     pub(super) fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Landing<S, Req>> {
-        if !matches!(*self, Self::Sent { .. }) {
-            ready!(self.as_mut().poll_line(cx));
+        if self.delay.is_some()
+            && let Some(refusal) = ready!(self.as_mut().poll_delay(cx))
+        {
+            return Poll::Ready(refusal);
         }
-        let (response, in_flight, classifier) = match self.project() {
-            FlightProjection::Sent {
-                response,
-                in_flight,
-                classifier,
-                ..
-            } => (response, in_flight, classifier),
-            FlightProjection::Blocked { blocked, at } => {
-                let outcome = (blocked.cause == Cause::Panicked).then_some(Outcome::ProviderFault);
-                return Poll::Ready(Landing::failed(blocked.error(*at), outcome));
-            }
-            FlightProjection::Waiting { .. } => return Poll::Pending,
-        };
-        let polled = contain(|| {
-            response
-                .poll(cx)
-                .map(|result| (classifier.classify(&result), result))
-        });
-        let (outcome, result) = match polled {
+        let this = self.project();
+        let (response, in_flight) = this.sent.parts();
+        let polled = contain(|| response.map(|response| response.poll(cx))).flatten();
+        let (result, outcome) = match polled {
             Some(Poll::Pending) => return Poll::Pending,
-            Some(Poll::Ready((outcome, result))) => (outcome, result.map_err(Error::Provider)),
-            None => (Outcome::ProviderFault, Err(Error::Panicked)),
+            Some(Poll::Ready(result)) => {
+                let outcome = contain(|| this.classifier.classify(&result));
+                (
+                    result.map_err(Error::Provider),
+                    outcome.unwrap_or(Outcome::CallerFault),
+                )
+            }
+            None => (Err(Error::Panicked), Outcome::ProviderFault),
         };
-        if let Some(in_flight) = in_flight {
-            in_flight.answered(outcome);
-        }
-        Poll::Ready(Landing {
-            result,
-            outcome: Some(outcome),
-            in_flight: in_flight.take(),
-        })
+        in_flight.answered(outcome);
+        Poll::Ready((result, Some(outcome)))
     }
 
+    /// Gives `None` once the attempt has been sent.
     #[cold]
-    fn poll_line(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        if let FlightProjection::Waiting { ticket } = self.as_mut().project() {
-            let verdict = ready!(Pin::new(&mut **ticket).poll(cx));
-            let next = Self::decided(ticket.gate(), verdict);
-            self.set(next);
+    fn poll_delay(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Landing<S, Req>>> {
+        let mut this = self.project();
+        while let Some(delay) = this.delay {
+            match &mut **delay {
+                Delay::Refused(blocked, at) => {
+                    let outcome =
+                        (blocked.cause == Cause::Panicked).then_some(Outcome::ProviderFault);
+                    return Poll::Ready(Some((Err(blocked.error(*at)), outcome)));
+                }
+                Delay::Waiting(ticket) => match ready!(Pin::new(&mut *ticket).poll(cx)) {
+                    Ok(sent) => {
+                        this.sent.set(sent);
+                        *this.delay = None;
+                    }
+                    Err(blocked) => **delay = Delay::Refused(blocked, ticket.gate().clock.now()),
+                },
+            }
         }
-        Poll::Ready(())
+        Poll::Ready(None)
     }
 }

@@ -10,13 +10,12 @@ use pin_project_lite::pin_project;
 use super::attempts::Attempts;
 use super::completion::{Completion, OnResponse};
 use super::dispatch::Plan;
-use super::flight::{Flight, Landing};
+use super::flight::Flight;
 use super::shared::Shared;
 use crate::directory::ProviderService;
 use crate::error::Error;
 use crate::health::Outcome;
-use crate::limit::line::{Blocked, Cause};
-use crate::provider::InFlight;
+use crate::limit::line::Blocked;
 use crate::sync::contain;
 use crate::time::Time;
 
@@ -24,21 +23,14 @@ pin_project! {
     /// The future of a [`Cluster`](crate::Cluster). Dropping it cancels the call.
     pub struct ResponseFuture<S, Req, C = OnResponse> where S: ProviderService<Req>, Req: Send, Req: 'static {
         #[pin]
-        course: Course<S, Req>,
+        flight: Flight<S, Req>,
+        // Boxed, so that calls with no timeout and no failover carry none of its bulk.
+        attempts: Option<Pin<Box<Attempts<S, Req>>>>,
         completion: C,
     }
 }
 
-pin_project! {
-    #[project = CourseProjection]
-    enum Course<S, Req> where S: ProviderService<Req>, Req: Send, Req: 'static {
-        Single { #[pin] flight: Flight<S, Req> },
-        // Boxed, so that calls with no timeout and no failover carry none of its bulk.
-        Supervised { attempts: Option<Pin<Box<Attempts<S, Req>>>> },
-    }
-}
-
-type Reply<S, Req, C> = Result<
+pub(super) type Reply<S, Req, C> = Result<
     <C as Completion<<S as tower::Service<Req>>::Response>>::Output,
     Error<<S as tower::Service<Req>>::Error>,
 >;
@@ -53,13 +45,21 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>>
         plan: Plan,
         completion: C,
     ) -> Self {
-        let course = if shared.supervised {
-            Course::supervised(shared, request, plan)
+        let mut flight = Flight::new(shared);
+        let mut attempts = None;
+        if shared.supervised {
+            attempts = contain(|| Attempts::start(shared, request, plan, &mut flight));
+            if attempts.is_none() {
+                flight.refuse(Blocked::PANICKED, Time::ZERO);
+            }
         } else {
-            let flight = Flight::launch(shared, request, &plan, shared.clock.now(), Time::NEVER);
-            Course::Single { flight }
-        };
-        Self { course, completion }
+            flight.launch(shared, request, &plan, shared.clock.now(), Time::NEVER);
+        }
+        Self {
+            flight,
+            attempts,
+            completion,
+        }
     }
 
     /// The reply, with the outcome of the attempt that gave it.
@@ -68,48 +68,25 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>>
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<(Reply<S, Req, C>, Option<Outcome>)> {
-        let this = self.project();
-        let Landing {
-            result,
-            outcome,
-            in_flight,
-        } = match this.course.project() {
-            CourseProjection::Single { flight } => ready!(flight.poll(cx)),
-            CourseProjection::Supervised { attempts } => {
-                let landing = ready!(
-                    attempts
-                        .as_mut()
-                        .expect("polled after completion")
-                        .as_mut()
-                        .poll(cx)
-                );
+        let mut this = self.project();
+        let (result, outcome) = match this.attempts {
+            None => ready!(this.flight.as_mut().poll(cx)),
+            Some(attempts) => {
+                let landing = ready!(attempts.as_mut().poll(this.flight.as_mut(), cx));
                 // This cancels any attempts that lost.
-                *attempts = None;
+                *this.attempts = None;
                 landing
             }
         };
-        let track = |response| {
-            this.completion
-                .track(in_flight.unwrap_or_else(InFlight::ended), response)
+        let call = this.flight.in_flight();
+        let reply = match result {
+            Ok(response) => Ok(this.completion.track_in_place(call, response)),
+            Err(error) => {
+                call.end();
+                Err(error)
+            }
         };
-        Poll::Ready((result.map(track), outcome))
-    }
-}
-
-impl<S: ProviderService<Req>, Req: Send + 'static> Course<S, Req> {
-    #[inline(never)]
-    fn supervised(shared: &Arc<Shared<S, Req>>, request: Req, plan: Plan) -> Self {
-        match contain(|| Box::pin(Attempts::start(shared, request, plan))) {
-            Some(attempts) => Self::Supervised {
-                attempts: Some(attempts),
-            },
-            None => Self::Single {
-                flight: Flight::Blocked {
-                    blocked: Blocked::on(0, Cause::Panicked),
-                    at: Time::ZERO,
-                },
-            },
-        }
+        Poll::Ready((reply, outcome))
     }
 }
 

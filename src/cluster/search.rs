@@ -10,7 +10,7 @@ use crate::balance::{Candidates, Pick};
 use crate::directory::ProviderService;
 use crate::limit::Wait;
 use crate::limit::line::{Blocked, Cause, Lane};
-use crate::provider::Subset;
+use crate::provider::{InFlight, Subset};
 use crate::random::mix;
 use crate::time::Time;
 use crate::trace::event;
@@ -33,6 +33,7 @@ impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> 
         &self,
         subset: &Subset,
         mut first: Option<(Pick, Obstacle)>,
+        call: &mut InFlight,
     ) -> Result<Reservation<'a, S>, Blocked> {
         let (snapshot, plan) = (self.snapshot, self.plan);
         if snapshot.closed {
@@ -58,7 +59,7 @@ impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> 
             }),
         ];
         for reach in reaches.into_iter().flatten() {
-            if let Some(result) = self.search_within(subset, reach, first.take()) {
+            if let Some(result) = self.search_within(subset, reach, first.take(), call) {
                 return result;
             }
         }
@@ -83,6 +84,7 @@ impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> 
         subset: &Subset,
         reach: Reach,
         first: Option<(Pick, Obstacle)>,
+        call: &mut InFlight,
     ) -> Option<Result<Reservation<'a, S>, Blocked>> {
         let fleet = &self.snapshot.fleet;
         let passed = RefCell::new(SmallVec::<[usize; 8]>::new());
@@ -125,7 +127,7 @@ impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> 
                         };
                         return Some(Err(self.behind(ahead, resource, &everyone)));
                     }
-                    match self.claim(subset, index, reach.ejected) {
+                    match self.claim(subset, index, reach.ejected, call) {
                         Ok(reservation) => return Some(Ok(reservation)),
                         Err(obstacle) => (pick, obstacle),
                     }

@@ -8,7 +8,7 @@ use tower::Service;
 
 use super::builder::Builder;
 use super::completion::{Completion, OnResponse};
-use super::dispatch::{Dispatch, Plan};
+use super::dispatch::{Dispatch, PLAIN, Plan};
 use super::future::ResponseFuture;
 use super::handle::Handle;
 use super::shared::Shared;
@@ -63,17 +63,17 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C> Cluster<S, Req, C> {
         run: impl FnOnce(&Chain<Req>, route::Context<'_>) -> T,
     ) -> T {
         let (shared, turn) = (&*self.shared, &Turn::at(self.shared.clock.now()));
-        shared.with_demand(request, |demand| {
-            Dispatch {
-                shared,
-                snapshot,
-                request,
-                demand,
-                plan,
-                turn,
-            }
-            .route(run)
-        })
+        let read = shared.read_demand(request);
+        let demand = read.as_ref().unwrap_or(&PLAIN);
+        Dispatch {
+            shared,
+            snapshot,
+            request,
+            demand,
+            plan,
+            turn,
+        }
+        .route(run)
     }
 }
 

@@ -69,7 +69,9 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Gate for Shared<S, Req> {
     }
 
     fn admit(&self, call: &mut Waiting<Req>, turn: &Turn<'_>) -> Result<Self::Pass, Blocked> {
-        self.dispatch(&mut call.request, &call.plan, turn)
+        let mut sent = Sent::vacant();
+        self.dispatch(&mut call.request, &call.plan, turn, &mut sent)
+            .map(|()| sent)
     }
 
     fn runtime(&self) -> Option<tokio::runtime::Handle> {

@@ -254,13 +254,7 @@ impl<S: ProviderService<Req>, Req: 'static> Roster<S, Req> {
             let provider =
                 Provider::new(*id, Arc::clone(description), Arc::clone(&endpoint.presence));
             let limiter = limit.as_ref().map(|(_, limiter)| Arc::clone(limiter));
-            (
-                provider,
-                Member {
-                    endpoint: Arc::clone(endpoint),
-                    limiter,
-                },
-            )
+            (provider, Member::new(Arc::clone(endpoint), limiter))
         };
         entries.values_mut().map(muster).unzip()
     }

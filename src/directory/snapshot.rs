@@ -1,11 +1,12 @@
 //! What calls read: the providers and the tables prepared for them.
 
+use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 
 use crate::balance::{LoadBalance, WeightedRandom};
-use crate::limit::Limiter;
+use crate::limit::{AtomicBucket, Limiter};
 use crate::provider::{Endpoint, Provider};
 use crate::route::{Chain, Router};
 
@@ -38,6 +39,22 @@ pub(crate) struct Snapshot<S, Req> {
 pub(crate) struct Member<S, Req> {
     pub(crate) endpoint: Arc<Endpoint<S, Req>>,
     pub(crate) limiter: Option<Arc<dyn Limiter>>,
+    /// The same limiter, if it is the usual kind, so that calls can have its few steps inlined.
+    pub(crate) bucket: Option<Arc<AtomicBucket>>,
+}
+
+impl<S, Req> Member<S, Req> {
+    pub(super) fn new(endpoint: Arc<Endpoint<S, Req>>, limiter: Option<Arc<dyn Limiter>>) -> Self {
+        let any = limiter
+            .clone()
+            .map(|limiter| limiter as Arc<dyn Any + Send + Sync>);
+        let bucket = any.and_then(|limiter| limiter.downcast().ok());
+        Self {
+            endpoint,
+            limiter,
+            bucket,
+        }
+    }
 }
 
 /// What a snapshot holds besides providers.

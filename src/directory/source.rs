@@ -13,7 +13,9 @@ use crate::provider::Description;
 
 type Next<S> = Poll<Option<Result<Vec<Edit<S>>, String>>>;
 
-pub(crate) struct Source<S>(Box<dyn FnMut(&mut Context<'_>) -> Next<S> + Send>);
+type PollNext<S> = dyn FnMut(&mut Context<'_>) -> Next<S> + Send;
+
+pub(crate) struct Source<S>(Box<PollNext<S>>);
 
 impl<S> Source<S> {
     pub(crate) fn new<D>(

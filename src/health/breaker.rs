@@ -196,8 +196,13 @@ impl Circuit {
     /// Counts an ordinary call. Returns whether the breaker should open.
     #[inline]
     pub(crate) fn record(&self, breaker: &Breaker, failed: bool, slow: bool) -> bool {
-        let spotless = self.failed.load(Relaxed) | self.slow.load(Relaxed) == 0;
-        (failed || slow || !spotless) && self.record_blemished(breaker, failed, slow)
+        (failed || slow || !self.is_spotless()) && self.record_blemished(breaker, failed, slow)
+    }
+
+    /// Whether one more success would change nothing.
+    #[inline]
+    pub(crate) fn is_spotless(&self) -> bool {
+        self.failed.load(Relaxed) | self.slow.load(Relaxed) == 0
     }
 
     fn record_blemished(&self, breaker: &Breaker, failed: bool, slow: bool) -> bool {

@@ -1,10 +1,8 @@
 //! Limits written as arithmetic on a plain state, with the locking done for them.
 
-use std::sync::Mutex;
-
 use super::limiter::{Ask, Denial, Grant, LimitStatus, Limiter, Wait};
 use super::quota::Quota;
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 use crate::time::Time;
 
 /// A limit whose state is a plain value. [`Locked`] makes a [`Limiter`] of one such state, and

@@ -12,7 +12,7 @@ use super::demand::{Demand, DemandReader};
 use super::limiter::Grant;
 use super::quota::Quota;
 use super::throttle::{Admission, Throttle};
-use crate::error::Error;
+use crate::error::{Error, Refusal};
 use crate::key::Key;
 
 /// Puts a [`Throttle`] in front of a service. Every service that it wraps, and every clone of
@@ -121,30 +121,44 @@ impl<S: Service<Req> + Clone, Q: Quota, Req> Service<Req> for Limit<S, Q, Req> {
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         let LimitLayer { throttle, reader } = &self.layer;
-        let admission = match reader {
-            None => throttle.admit(&Demand::new()),
-            Some(reader) => throttle.admit(&reader.read(&request)),
+        let mut grant = Grant::default();
+        let delay = match reader {
+            None => throttle.admit(&Demand::new(), &mut grant),
+            Some(reader) => admit_read(throttle, reader, &request, &mut grant),
         };
-        let stage = match admission {
-            Admission::Decided(Some(Ok(grant))) => Stage::Called {
-                response: self.inner.call(request),
-                grant,
-            },
-            Admission::Decided(_) => Stage::Admitting {
-                admission,
-                call: None,
-            },
-            Admission::Waiting(_) => {
-                // It is this instance that reported ready, so the clone stays behind.
-                let clone = self.inner.clone();
-                let call = Some(Box::new((
-                    std::mem::replace(&mut self.inner, clone),
-                    request,
-                )));
-                Stage::Admitting { admission, call }
-            }
+        let (response, delayed) = match delay {
+            None => (Some(self.inner.call(request)), None),
+            Some(admission) => (None, Some(self.delay(admission, request))),
         };
-        LimitFuture { stage }
+        LimitFuture {
+            response,
+            grant,
+            delayed,
+        }
+    }
+}
+
+#[inline(never)]
+fn admit_read<Q: Quota, Req>(
+    throttle: &Throttle<Q>,
+    reader: &DemandReader<Req>,
+    request: &Req,
+    grant: &mut Grant,
+) -> Option<Box<Admission<Q>>> {
+    throttle.admit(&reader.read(request), grant)
+}
+
+impl<S: Clone, Q: Quota, Req> Limit<S, Q, Req> {
+    #[cold]
+    fn delay(&mut self, admission: Box<Admission<Q>>, request: Req) -> Box<Delayed<S, Q, Req>> {
+        // It is this instance that reported ready, so the clone stays behind.
+        let clone = self.inner.clone();
+        let service = std::mem::replace(&mut self.inner, clone);
+        Box::new(Delayed {
+            admission,
+            service,
+            request,
+        })
     }
 }
 
@@ -164,15 +178,30 @@ pin_project! {
     /// The future of a [`Limit`].
     pub struct LimitFuture<S: Service<Req>, Q: Quota, Req> {
         #[pin]
-        stage: Stage<S, Q, Req>,
+        response: Option<S::Future>,
+        grant: Grant,
+        delayed: Option<Box<Delayed<S, Q, Req>>>,
     }
 }
 
-pin_project! {
-    #[project = StageProjection]
-    enum Stage<S: Service<Req>, Q: Quota, Req> {
-        Admitting { admission: Admission<Q>, call: Option<Box<(S, Req)>> },
-        Called { #[pin] response: S::Future, grant: Grant },
+struct Delayed<S, Q: Quota, Req> {
+    admission: Box<Admission<Q>>,
+    service: S,
+    request: Req,
+}
+
+impl<S: Service<Req>, Q: Quota, Req> LimitFuture<S, Q, Req> {
+    #[cold]
+    fn poll_admission(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        let mut this = self.project();
+        if let Some(delayed) = this.delayed {
+            *this.grant = ready!(delayed.admission.poll(cx))?;
+        }
+        if let Some(mut delayed) = this.delayed.take() {
+            this.response
+                .set(Some(delayed.service.call(delayed.request)));
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -180,23 +209,21 @@ impl<S: Service<Req>, Q: Quota, Req> Future for LimitFuture<S, Q, Req> {
     type Output = Result<S::Response, Error<S::Error>>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut stage = self.project().stage;
-        loop {
-            match stage.as_mut().project() {
-                StageProjection::Called { response, grant } => {
-                    let result = ready!(response.poll(cx));
-                    *grant = Grant::default();
-                    return Poll::Ready(result.map_err(Error::Provider));
-                }
-                StageProjection::Admitting { admission, call } => {
-                    let grant = ready!(admission.poll(cx))?;
-                    let (mut service, request) = *call.take().expect("polled after completion");
-                    let response = service.call(request);
-                    stage.set(Stage::Called { response, grant });
-                }
-            }
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.delayed.is_some() {
+            ready!(self.as_mut().poll_admission(cx))?;
         }
+        let this = self.project();
+        let result = ready!(
+            this.response
+                .as_pin_mut()
+                .expect("admitted, so called")
+                .poll(cx)
+        );
+        if this.grant.holds() {
+            *this.grant = Grant::default();
+        }
+        Poll::Ready(result.map_err(Error::Provider))
     }
 }
 

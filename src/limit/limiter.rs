@@ -149,12 +149,13 @@ impl Grant {
         self.0.is_some()
     }
 
+    /// Takes over whatever `other` holds.
     #[inline]
-    pub(crate) fn and(self, other: Self) -> Self {
+    pub(crate) fn absorb(&mut self, other: Self) {
         match (self.holds(), other.holds()) {
-            (_, false) => self,
-            (false, true) => other,
-            (true, true) => Self::holding(Arc::new([self, other]), 0),
+            (_, false) => {}
+            (false, true) => *self = other,
+            (true, true) => *self = Self::holding(Arc::new([std::mem::take(self), other]), 0),
         }
     }
 }

@@ -35,6 +35,7 @@ pub use self::reserve::Reserve;
 pub use self::signal::Signal;
 pub use self::stack::Stack;
 pub use self::throttle::{Acquire, Throttle, ThrottleBuilder};
+pub(crate) use self::token_bucket::AtomicBucket;
 pub use self::token_bucket::TokenBucket;
 pub use self::warm_up::WarmUp;
 pub use self::window::{FixedWindow, SlidingWindow};

@@ -33,9 +33,10 @@ impl<A: Limiter, B: Limiter> Limiter for Stack<A, B> {
         if let Err(second) = self.1.check(ask) {
             return Err(later(self.0.check(ask).err(), second));
         }
-        let first = self.0.acquire(ask)?;
+        let mut grant = self.0.acquire(ask)?;
         let second = (self.1.acquire(ask)).inspect_err(|_| self.0.undo(ask, ask.now))?;
-        Ok(first.and(second))
+        grant.absorb(second);
+        Ok(grant)
     }
 
     fn check(&self, ask: &Ask<'_>) -> Result<(), Denial> {

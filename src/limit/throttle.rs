@@ -56,9 +56,7 @@ impl<Q: Quota> Throttle<Q> {
     /// Answers as [`try_acquire`](Self::try_acquire) would, and spends nothing.
     pub fn check<'a>(&self, demand: impl Into<Demand<'a>>) -> Result<(), Refusal> {
         let demand = demand.into();
-        (self.0).decide(&demand, |turn| {
-            turn.ask(&demand, 0, |ask| self.0.limiter.check(ask))
-        })
+        (self.0).decide(&demand, |turn| turn.check(&self.0.limiter, &demand, 0))
     }
 
     /// Takes the permits, waiting in line if need be. The place in line is taken at once.
@@ -67,7 +65,9 @@ impl<Q: Quota> Throttle<Q> {
     /// would have to wait outside a tokio runtime. Dropping the future spends nothing.
     #[inline]
     pub fn acquire<'a>(&self, demand: impl Into<Demand<'a>>) -> Acquire<Q> {
-        Acquire(self.admit(&demand.into()))
+        let mut grant = Grant::default();
+        let delay = self.admit(&demand.into(), &mut grant);
+        Acquire(delay.map_or(Admission::Decided(Some(Ok(grant))), |admission| *admission))
     }
 
     /// Changes the quota. What has been spent stays spent, so the change grants no free burst.
@@ -91,29 +91,41 @@ impl<Q: Quota> Throttle<Q> {
         self.0.line.waiting()
     }
 
-    #[inline]
-    pub(super) fn admit(&self, demand: &Demand<'_>) -> Admission<Q> {
+    /// Fills in `grant` if it is to be had at once. Anything else is rare enough to box.
+    #[inline(always)]
+    pub(super) fn admit(
+        &self,
+        demand: &Demand<'_>,
+        grant: &mut Grant,
+    ) -> Option<Box<Admission<Q>>> {
         let now = self.0.clock.now();
         if self.0.line.is_clear(now) {
-            match self.0.acquire(demand, &Turn::at(now)) {
-                Ok(grant) => return Admission::Decided(Some(Ok(grant))),
+            match Turn::at(now).take(&self.0.limiter, demand, 0, |taken| grant.absorb(taken)) {
+                Ok(()) => return None,
                 Err(blocked) if self.0.line.may_help(&blocked, now) => {}
-                Err(blocked) => return Admission::Decided(Some(Err(blocked.refusal(now)))),
+                Err(blocked) => {
+                    return Some(Box::new(Admission::Decided(Some(
+                        Err(blocked.refusal(now)),
+                    ))));
+                }
             }
         }
-        self.enter(demand)
+        self.enter(demand).map(|taken| grant.absorb(taken)).err()
     }
 
     #[cold]
-    fn enter(&self, demand: &Demand<'_>) -> Admission<Q> {
+    fn enter(&self, demand: &Demand<'_>) -> Result<Grant, Box<Admission<Q>>> {
         let terms = Terms {
             cost: demand.cost,
             priority: demand.priority,
             deadline: Time::NEVER,
         };
         match Line::enter(&self.0, demand.to_static(), terms) {
-            Entry::Decided(verdict) => Admission::Decided(Some(self.0.conclude(verdict))),
-            Entry::Waiting(ticket) => Admission::Waiting(ticket),
+            Entry::Decided(Ok(granted)) => Ok(granted.grant),
+            Entry::Decided(refusal) => {
+                Err(Box::new(Admission::Decided(Some(self.0.conclude(refusal)))))
+            }
+            Entry::Waiting(ticket) => Err(Box::new(Admission::Waiting(ticket))),
         }
     }
 }
@@ -221,9 +233,9 @@ pub(super) struct Granted {
 }
 
 impl<L: Limiter> Shared<L> {
-    #[inline]
+    #[inline(always)]
     fn acquire(&self, demand: &Demand<'_>, turn: &Turn<'_>) -> Result<Grant, Blocked> {
-        turn.ask(demand, 0, |ask| self.limiter.acquire(ask))
+        turn.take(&self.limiter, demand, 0, |grant| grant)
     }
 
     /// Gets an answer without joining the line, and without jumping it.

@@ -199,7 +199,7 @@ impl AtomicBucket {
 }
 
 impl Limiter for AtomicBucket {
-    #[inline]
+    #[inline(always)]
     fn acquire(&self, ask: &Ask<'_>) -> Result<Grant, Denial> {
         loop {
             let (full_at, shape) = self.read();

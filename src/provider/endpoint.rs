@@ -4,22 +4,26 @@ use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
 use tokio::sync::mpsc::UnboundedSender;
 use tower::Service;
 
 use super::presence::{Absence, Presence};
-use crate::sync::{Lock, contain};
+use crate::sync::contain;
+
+/// The lock covers only `poll_ready` and `call`, which do not block. Unlike a lock that can put
+/// threads to sleep, it is released by a plain store, which saves a twentieth of a call.
+type Mutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+type MutexGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::Yield>;
 
 /// The alignment keeps one provider's lock off its neighbours' cache lines.
 #[repr(align(128))]
 pub(crate) struct Endpoint<S, Req> {
-    service: Mutex<Option<S>>,
-    sent: AtomicU64,
+    slot: Mutex<Slot<S>>,
     /// The provider's own waker: a caller's would be lost when that caller went elsewhere.
     waker: Waker,
     pub(crate) presence: Arc<Presence>,
@@ -34,43 +38,46 @@ pub(crate) enum Miss {
 }
 
 /// A locked service that has just reported ready.
-pub(crate) struct Ready<'a, S> {
-    service: MutexGuard<'a, Option<S>>,
-    sent: &'a AtomicU64,
-    /// Whether the lock had to be waited for, so that the clock should be read again.
-    pub(crate) waited: bool,
+pub(crate) struct Ready<'a, S>(MutexGuard<'a, Slot<S>>);
+
+struct Slot<S> {
+    service: Option<S>,
+    sent: u64,
 }
 
 impl<S> Ready<'_, S> {
-    /// Calls the service and counts the call; `None` if it panicked.
+    /// Calls the service and counts the call. Returns `false` if it panicked.
     #[inline]
-    pub(crate) fn send<Req>(self, request: Req) -> Option<S::Future>
+    pub(crate) fn send<Req>(mut self, request: Req, response: &mut Option<S::Future>) -> bool
     where
         S: Service<Req>,
     {
-        // The lock is held, so this needs no atomic addition.
-        self.sent.store(self.sent.load(Relaxed) + 1, Relaxed);
-        self.send_uncounted(request)
+        self.0.sent += 1;
+        self.send_uncounted(request, response)
     }
 
     #[inline]
-    pub(crate) fn send_uncounted<Req>(mut self, request: Req) -> Option<S::Future>
+    pub(crate) fn send_uncounted<Req>(
+        mut self,
+        request: Req,
+        response: &mut Option<S::Future>,
+    ) -> bool
     where
         S: Service<Req>,
     {
-        let service = self.service.as_mut()?;
-        contain(|| service.call(request))
+        contain(|| *response = self.0.service.as_mut().map(|service| service.call(request)))
+            .is_some()
     }
 }
 
 impl<S, Req> Endpoint<S, Req> {
     pub(crate) fn sent(&self) -> u64 {
-        self.sent.load(Relaxed)
+        self.slot.lock().sent
     }
 
     /// Drops the service. Calls in flight go on.
     pub(crate) fn vacate(&self) {
-        let service = self.service.locked().take();
+        let service = self.slot.lock().service.take();
         self.presence.set_down(Absence::NoService, None);
         contain(|| drop(service));
     }
@@ -84,8 +91,10 @@ where
     pub(crate) fn new(presence: Presence, woken: &UnboundedSender<Arc<Repoll>>) -> Arc<Self> {
         let presence = Arc::new(presence);
         Arc::new_cyclic(|endpoint: &Weak<Self>| Self {
-            service: Mutex::new(None),
-            sent: AtomicU64::new(0),
+            slot: Mutex::new(Slot {
+                service: None,
+                sent: 0,
+            }),
             waker: Waker::from(Arc::new(Repoll {
                 presence: Arc::clone(&presence),
                 endpoint: endpoint.clone(),
@@ -99,31 +108,24 @@ where
 
     /// Puts `service` in place of any earlier one, and starts it on its way to ready.
     pub(crate) fn install(&self, service: S) {
-        let mut slot = self.service.locked();
-        let earlier = slot.replace(service);
+        let mut slot = self.slot.lock();
+        let earlier = slot.service.replace(service);
         self.presence.set_up(Absence::NoService);
-        drop(self.poll_locked(slot, false));
+        drop(self.poll_locked(slot));
         contain(|| drop(earlier));
     }
 
-    #[inline]
-    pub(crate) fn ready(&self) -> Result<Ready<'_, S>, Miss> {
-        match self.service.try_lock() {
-            Ok(slot) => self.poll_locked(slot, false),
-            Err(contended) => {
-                drop(contended);
-                self.poll_locked(self.service.locked(), true)
-            }
-        }
+    /// Locks the service if it is ready. Sets `waited` if the lock was not free at once.
+    #[inline(always)]
+    pub(crate) fn ready(&self, waited: &mut bool) -> Result<Ready<'_, S>, Miss> {
+        let free = self.slot.try_lock();
+        *waited = free.is_none();
+        self.poll_locked(free.unwrap_or_else(|| self.slot.lock()))
     }
 
-    #[inline]
-    fn poll_locked<'a>(
-        &'a self,
-        mut slot: MutexGuard<'a, Option<S>>,
-        waited: bool,
-    ) -> Result<Ready<'a, S>, Miss> {
-        let service = slot.as_mut().ok_or(Miss::Down)?;
+    #[inline(always)]
+    fn poll_locked<'a>(&'a self, mut slot: MutexGuard<'a, Slot<S>>) -> Result<Ready<'a, S>, Miss> {
+        let service = slot.service.as_mut().ok_or(Miss::Down)?;
         let cx = &mut Context::from_waker(&self.waker);
         self.presence.before_poll();
         let readiness = contain(|| match service.poll_ready(cx) {
@@ -133,11 +135,7 @@ where
         match readiness {
             Some(Poll::Ready(Ok(()))) => {
                 self.presence.after_poll(false);
-                Ok(Ready {
-                    service: slot,
-                    sent: &self.sent,
-                    waited,
-                })
+                Ok(Ready(slot))
             }
             Some(Poll::Pending) => {
                 self.presence.after_poll(true);
@@ -150,8 +148,8 @@ where
 
     /// By tower's contract a service whose `poll_ready` has failed must not be used again.
     #[cold]
-    fn fail(&self, mut slot: MutexGuard<'_, Option<S>>, cause: &dyn fmt::Display) -> Miss {
-        let service = slot.take();
+    fn fail(&self, mut slot: MutexGuard<'_, Slot<S>>, cause: &dyn fmt::Display) -> Miss {
+        let service = slot.service.take();
         let cause = format!("poll_ready failed: {cause}");
         self.presence
             .set_down(Absence::NoService, Some(cause.into()));
@@ -186,7 +184,7 @@ where
     Req: 'static,
 {
     fn poll(&self) {
-        drop(self.ready());
+        drop(self.ready(&mut false));
     }
 }
 

@@ -11,9 +11,8 @@ use crate::time::Time;
 /// A call that has not ended. Dropping it ends the call, with the outcome that the classifier gave
 /// the response. A [`Completion`](crate::Completion) can keep it alive in a streaming body.
 pub struct InFlight {
-    // First, so that the call has stopped counting by the time its slot wakes a waiter.
     vitals: Option<Arc<Vitals>>,
-    _grant: Grant,
+    grant: Grant,
     started: Time,
     passage: Passage,
     outcome: Option<Outcome>,
@@ -22,38 +21,36 @@ pub struct InFlight {
     slow: bool,
 }
 
+// The guard is filled and emptied where it lies: moving it about costs more than its atomics do.
 impl InFlight {
+    /// A guard with no call in it.
     #[inline]
-    pub(crate) fn begin(
-        vitals: &Arc<Vitals>,
-        grant: Grant,
-        passage: Passage,
-        started: Time,
-        timed: bool,
-    ) -> Self {
-        Self {
-            vitals: Some(Arc::clone(vitals)),
-            _grant: grant,
-            started,
-            passage,
-            outcome: None,
-            timed,
-            slow: false,
-        }
-    }
-
-    /// Stands in for a call whose end has been reported.
-    #[inline]
-    pub(crate) fn ended() -> Self {
+    pub(crate) fn vacant() -> Self {
         Self {
             vitals: None,
-            _grant: Grant::default(),
+            grant: Grant::default(),
             started: Time::ZERO,
             passage: Passage::Ordinary,
             outcome: None,
             timed: false,
             slow: false,
         }
+    }
+
+    /// Keeps `grant` until the call ends.
+    #[inline]
+    pub(crate) fn hold(&mut self, grant: Grant) {
+        self.grant.absorb(grant);
+    }
+
+    #[inline]
+    pub(crate) fn begin(&mut self, vitals: &Arc<Vitals>, passage: Passage, now: Time, timed: bool) {
+        (self.started, self.passage, self.timed) = (now, passage, timed);
+        self.vitals = Some(Arc::clone(vitals));
+    }
+
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::vacant())
     }
 
     /// Ends the call with an outcome that was learned after the response, as from trailers.
@@ -87,6 +84,18 @@ impl InFlight {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn end(&mut self) {
+        self.stop_clock();
+        if let Some(vitals) = self.vitals.take() {
+            vitals.judge(self.passage, self.outcome, self.slow);
+        }
+        // Last, so that the call has stopped counting by the time its slot wakes a waiter.
+        if self.grant.holds() {
+            self.grant = Grant::default();
+        }
+    }
+
     #[inline]
     fn stop_clock(&mut self) {
         if self.timed
@@ -101,9 +110,8 @@ impl InFlight {
 impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
-        self.stop_clock();
-        if let Some(vitals) = &self.vitals {
-            vitals.judge(self.passage, self.outcome, self.slow);
+        if self.vitals.is_some() {
+            self.end();
         }
     }
 }

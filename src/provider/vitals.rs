@@ -85,6 +85,13 @@ impl Vitals {
     /// Takes the verdict on a call; `None` if it was cancelled.
     #[inline]
     pub(super) fn judge(&self, passage: Passage, outcome: Option<Outcome>, slow: bool) {
+        let is_routine = passage == Passage::Ordinary && outcome == Some(Outcome::Success) && !slow;
+        if !(is_routine && self.circuit.is_spotless()) {
+            self.judge_news(passage, outcome, slow);
+        }
+    }
+
+    fn judge_news(&self, passage: Passage, outcome: Option<Outcome>, slow: bool) {
         let failed = outcome.is_some_and(Outcome::is_failure);
         if failed {
             self.failed.fetch_add(1, Relaxed);

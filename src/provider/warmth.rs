@@ -34,10 +34,20 @@ impl Warmth {
     /// From 1 to [`WARM`].
     #[inline]
     pub(crate) fn at(&self, now: Time) -> u32 {
-        match self.warm_at().since(now) {
-            Duration::ZERO => WARM,
-            left => ramped_weight(WARM, self.period().saturating_sub(left), self.period()),
+        if self.warm_at() <= now {
+            WARM
+        } else {
+            self.on_ramp(now)
         }
+    }
+
+    #[cold]
+    fn on_ramp(&self, now: Time) -> u32 {
+        ramped_weight(
+            WARM,
+            self.period().saturating_sub(self.warm_at().since(now)),
+            self.period(),
+        )
     }
 
     #[inline]

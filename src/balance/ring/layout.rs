@@ -14,7 +14,7 @@ const PROBE_STEP: u64 = 0xd134_2543_de82_ef95;
 /// The settings of a [`Ring`]. Clients that must agree on placement need the same ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RingLayout {
-    virtual_nodes: u32,
+    pub(super) virtual_nodes: u32,
     pub(super) probes: u32,
     hash: Hash,
 }
@@ -46,7 +46,7 @@ impl RingLayout {
         }
     }
 
-    /// The points of each member, from 1 to 10,000. Each takes 12 bytes; four times as many halve
+    /// The points of each member, from 1 to 10,000. Each takes 14 bytes; four times as many halve
     /// the unevenness.
     #[must_use]
     pub fn virtual_nodes(mut self, virtual_nodes: u32) -> Self {

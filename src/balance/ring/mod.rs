@@ -103,8 +103,14 @@ impl Ring {
 
     /// Every virtual node in clockwise order: its position in `0..2^32`, and its member.
     pub fn points(&self) -> impl Iterator<Item = (u32, &str)> {
-        let points = self.points.clockwise(0).map(split);
-        points.map(|(position, index)| (position, &*self.names[index]))
+        let mut last = None;
+        let points = self
+            .points
+            .clockwise(0)
+            .filter(move |&point| last.replace(point) != Some(point));
+        points
+            .map(split)
+            .map(|(position, index)| (position, &*self.names[index]))
     }
 
     pub(super) fn empty(layout: RingLayout) -> Self {
@@ -172,9 +178,12 @@ impl Ring {
             }
         }
         let in_place = |(was, now): (usize, &u32)| *now as usize == was || self.weights[was] == 0;
+        let left = (renumber.iter().zip(&*self.weights))
+            .filter(|&(&now, &weight)| now == GONE && weight > 0);
+        let removed = left.count() * self.layout.virtual_nodes as usize;
         let points = match added.is_empty() && renumber.iter().enumerate().all(in_place) {
             true => Arc::clone(&self.points),
-            false => Arc::new(self.points.edited(&renumber, added)),
+            false => Arc::new(self.points.edited(&renumber, removed, added)),
         };
         let heaviest = weights.iter().copied().max().unwrap_or(0);
         Self {
@@ -194,10 +203,17 @@ impl Ring {
         if !self.even {
             return self.find(key, |_| true);
         }
-        let probes = self.layout.probe_positions(key);
-        let nearest = probes.fold(u64::MAX, |least, probe| {
-            least.min(self.points.nearest(probe))
-        });
+        let mut probes = self.layout.probe_positions(key);
+        let mut next = || {
+            probes
+                .next()
+                .map_or(u64::MAX, |probe| self.points.nearest(probe))
+        };
+        // The default three are spelt out, so that they run side by side.
+        let mut nearest = next().min(next()).min(next());
+        for _ in 3..self.layout.probes {
+            nearest = nearest.min(next());
+        }
         (nearest != u64::MAX).then(|| split(nearest).1)
     }
 

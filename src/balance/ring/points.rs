@@ -1,21 +1,29 @@
-//! The ring's sorted points, with a table that stands in for binary search.
+//! The ring's points, laid out so that a lookup reads one place in memory and does not branch.
 //!
 //! A point is its position in the high 32 bits and its member's index in the low 32. Members are
 //! sorted by name, so integer order breaks ties by name. Subtracting a probe turns the position into
 //! a clockwise distance, and leaves the member as it is.
+//!
+//! The ring is cut into equal arcs, with a slot for each. The slots are in ascending order, every
+//! point is in its own arc's slot or soon after it, and a spare slot repeats the next point.
 
-/// A lookup reads this many points without branching. The table has a slot for each point, so
-/// fewer than 1 lookup in 100 needs more.
-const WINDOW: usize = 4;
+/// A lookup reads this many slots at once. On a large ring about 1 in 10 needs more.
+const WINDOW: usize = 3;
+/// A small ring gets up to this many slots, four for each point, so that hardly any lookup does.
+const ROOMY_SLOTS: usize = 1 << 16;
+/// Fills the slots after the last point.
+const END: u64 = u64::MAX;
+/// Edits push points away from their slots, so after this share of them the ring is laid out anew.
+const EDITS_BEFORE_LAYOUT: usize = 8;
 
 /// Stands in a renumbering for a member whose points go.
 pub(super) const GONE: u32 = u32::MAX;
 
 #[derive(Debug, Default)]
 pub(super) struct Points {
-    sorted: Vec<u64>,
-    /// For each equal arc of the ring, the index of the first point at or past its start.
-    table: Vec<u32>,
+    slots: Vec<u64>,
+    arcs: usize,
+    edits_left: usize,
 }
 
 #[inline]
@@ -29,57 +37,103 @@ pub(super) fn split(point: u64) -> (u32, usize) {
     ((point >> 32) as u32, point as u32 as usize)
 }
 
-#[inline]
-fn arc_of(point: u64, arcs: usize) -> usize {
-    (((point >> 32) * arcs as u64) >> 32) as usize
-}
-
 impl Points {
-    /// These points with their members renumbered, merged with `added`.
-    pub(super) fn edited(&self, renumber: &[u32], mut added: Vec<u64>) -> Self {
-        added.sort_unstable();
-        let mut sorted = Vec::with_capacity(self.sorted.len() + added.len());
-        let mut added = added.into_iter();
-        let mut next = added.next().unwrap_or(u64::MAX);
-        for &old in &self.sorted {
+    /// These points with their members renumbered, which drops `removed` of them, and with `added`.
+    pub(super) fn edited(&self, renumber: &[u32], removed: usize, mut added: Vec<u64>) -> Self {
+        let renumbered = |old: u64| {
             let (position, member) = split(old);
-            if renumber[member] == GONE {
-                continue;
-            }
-            let kept = point(position, renumber[member]);
-            while next < kept {
-                sorted.push(next);
-                next = added.next().unwrap_or(u64::MAX);
-            }
-            sorted.push(kept);
+            renumber
+                .get(member)
+                .filter(|&&member| member != GONE)
+                .map(|&member| point(position, member))
+        };
+        let Some(edits_left) = self.edits_left.checked_sub(removed + added.len()) else {
+            added.sort_unstable();
+            let mut sorted: Vec<_> = self
+                .slots
+                .iter()
+                .copied()
+                .filter_map(renumbered)
+                .chain(added)
+                .collect();
+            sorted.sort();
+            sorted.dedup();
+            return Self::laid_out(&sorted);
+        };
+        let mut edited = Self {
+            slots: self.slots.clone(),
+            edits_left,
+            ..*self
+        };
+        let mut next = END;
+        for slot in edited.slots.iter_mut().rev() {
+            next = renumbered(*slot).unwrap_or(next);
+            *slot = next;
         }
-        sorted.extend(
-            Some(next)
-                .filter(|&next| next != u64::MAX)
-                .into_iter()
-                .chain(added),
-        );
-        let table = table_of(&sorted);
-        Self { sorted, table }
+        added.into_iter().for_each(|point| edited.insert(point));
+        edited
+    }
+
+    fn laid_out(sorted: &[u64]) -> Self {
+        let arcs = (sorted.len() * 7 / 4).max((sorted.len() * 4).min(ROOMY_SLOTS));
+        let mut points = Self {
+            slots: Vec::with_capacity(arcs + 64),
+            arcs,
+            edits_left: sorted.len() / EDITS_BEFORE_LAYOUT,
+        };
+        for &point in sorted {
+            let end = points.arc_of(point).max(points.slots.len()) + 1;
+            points.slots.resize(end, point);
+        }
+        points
+            .slots
+            .resize(arcs.max(points.slots.len()) + WINDOW, END);
+        points
+    }
+
+    fn insert(&mut self, point: u64) {
+        let home = self.arc_of(point);
+        let repeats = self.slots[..home].iter_mut().rev();
+        repeats
+            .take_while(|slot| **slot > point)
+            .for_each(|slot| *slot = point);
+        // Each greater point moves up a slot, as far as the first that is held twice.
+        let mut carried = point;
+        for slot in self.slots[home..]
+            .iter_mut()
+            .skip_while(|slot| **slot < point)
+        {
+            if *slot == carried {
+                return;
+            }
+            carried = std::mem::replace(slot, carried);
+        }
+        self.slots.reserve_exact(1);
+        self.slots.push(carried);
+    }
+
+    #[inline]
+    fn arc_of(&self, point: u64) -> usize {
+        (((point >> 32) * self.arcs as u64) >> 32) as usize
     }
 
     /// The distance to the first point clockwise from `position`, with its member.
-    #[inline]
+    /// It is `u64::MAX` if there are no points.
+    #[inline(always)]
     pub(super) fn nearest(&self, position: u32) -> u64 {
         let probe = point(position, 0);
-        let start = self
-            .table
-            .get(arc_of(probe, self.table.len()))
-            .map_or(0, |&start| start as usize);
-        match self.sorted.get(start..start + WINDOW) {
-            // Points that lie before the probe wrap round to a huge distance.
-            Some(window) if window[WINDOW - 1] >= probe => {
-                window.iter().fold(u64::MAX, |least, point| {
-                    least.min(point.wrapping_sub(probe))
-                })
+        let start = self.arc_of(probe);
+        if let Some(window) = self.slots.get(start..start + WINDOW) {
+            let behind = window[..WINDOW - 1]
+                .iter()
+                .filter(|&&point| point < probe)
+                .count();
+            // Adding 1 turns the end marker into 0.
+            if window[behind].wrapping_add(1) > probe {
+                return window[behind] - probe;
             }
-            _ => self.nearest_by_walking(position),
         }
+        self.nearest_by_walking(position)
     }
 
     #[cold]
@@ -87,37 +141,18 @@ impl Points {
         self.clockwise(position).next().unwrap_or(u64::MAX)
     }
 
-    /// Every point, as its distance from `position` and its member, nearest first.
+    /// Every point, as its distance from `position` and its member, nearest first. Some come twice.
     #[inline]
     pub(super) fn clockwise(&self, position: u32) -> impl Iterator<Item = u64> {
         let probe = point(position, 0);
-        let start = self
-            .table
-            .get(arc_of(probe, self.table.len()))
-            .map_or(0, |&start| start as usize);
-        let skipped = self.sorted[start..]
+        let start = self.arc_of(probe);
+        let ahead = self.slots[start..]
             .iter()
-            .take_while(|&&point| point < probe)
-            .count();
-        let (behind, ahead) = self.sorted.split_at(start + skipped);
+            .skip_while(move |&&point| point < probe);
+        let behind = self.slots.iter().take_while(move |&&point| point < probe);
+        let ahead = ahead.take_while(|&&point| point != END);
         ahead
-            .iter()
             .chain(behind)
             .map(move |point| point.wrapping_sub(probe))
     }
-}
-
-fn table_of(sorted: &[u64]) -> Vec<u32> {
-    let arcs = sorted.len();
-    let mut table = vec![0; arcs + 1];
-    for (count, &point) in (1..).zip(sorted) {
-        table[arc_of(point, arcs) + 1] = count;
-    }
-    table.pop();
-    let mut before = 0;
-    for start in &mut table {
-        before = before.max(*start);
-        *start = before;
-    }
-    table
 }

@@ -72,10 +72,13 @@ impl Census {
     }
 }
 
+/// A key with a quota of its own, and its limiter.
+type Exception = (Box<[u8]>, Arc<dyn Limiter>);
+
 pub(super) struct Shard<A: Algorithm> {
     states: HashTable<(Digest, A::State)>,
     algorithm: A,
-    exceptions: BTreeMap<Digest, (Box<[u8]>, Arc<dyn Limiter>)>,
+    exceptions: BTreeMap<Digest, Exception>,
     overflow: Box<[Option<A::State>]>,
     arrivals_before_sweep: usize,
     next_sweep: Time,

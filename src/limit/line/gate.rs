@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Line;
 use crate::error::{Error, Refusal};
 use crate::limit::demand::Demand;
-use crate::limit::limiter::{Ask, Denial, Wait};
+use crate::limit::limiter::{Ask, Denial, Grant, Limiter, Wait};
 use crate::random::mix;
 use crate::time::{Clock, Time};
 
@@ -57,21 +57,50 @@ impl<'a> Turn<'a> {
         self.queued.map_or(0, |queued| queued(lane))
     }
 
-    /// Puts `demand` to a limiter whose waiters queue under `resource`.
-    #[inline]
-    pub(crate) fn ask<T>(
+    /// Takes `demand` from a limiter whose waiters queue under `resource`.
+    #[inline(always)]
+    pub(crate) fn take<L: Limiter + ?Sized, T>(
         &self,
+        limiter: &L,
         demand: &Demand<'_>,
         resource: u64,
-        question: impl FnOnce(&Ask<'_>) -> Result<T, Denial>,
+        keep: impl FnOnce(Grant) -> T,
     ) -> Result<T, Blocked> {
-        let ahead = |scope| self.ahead(Lane::new(resource, scope));
+        let ahead = self.ahead_in(resource);
+        match limiter.acquire(&self.ask(demand, &ahead)) {
+            Ok(grant) => Ok(keep(grant)),
+            Err(denial) => Err(Blocked::denied(resource, denial)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check<L: Limiter + ?Sized>(
+        &self,
+        limiter: &L,
+        demand: &Demand<'_>,
+        resource: u64,
+    ) -> Result<(), Blocked> {
+        let ahead = self.ahead_in(resource);
+        limiter
+            .check(&self.ask(demand, &ahead))
+            .map_err(|denial| Blocked::denied(resource, denial))
+    }
+
+    #[inline(always)]
+    fn ahead_in(&self, resource: u64) -> impl Fn(u64) -> u64 + use<'a> {
+        let queued = self.queued;
+        move |scope| queued.map_or(0, |queued| queued(Lane::new(resource, scope)))
+    }
+
+    #[inline(always)]
+    fn ask<'b>(&self, demand: &'b Demand<'_>, ahead: &'b dyn Fn(u64) -> u64) -> Ask<'b>
+    where
+        'a: 'b,
+    {
         let mut ask = demand.ask(self.date);
         ask.waker = self.waker;
-        if self.queued.is_some() {
-            ask.queued = Some(&ahead);
-        }
-        question(&ask).map_err(|denial| Blocked::denied(resource, denial))
+        ask.queued = self.queued.map(|_| ahead);
+        ask
     }
 }
 
@@ -108,6 +137,8 @@ pub(crate) enum Cause {
 }
 
 impl Blocked {
+    pub(crate) const PANICKED: Self = Self::on(0, Cause::Panicked);
+
     /// Blocked until something wakes the line.
     pub(crate) const fn on(resource: u64, cause: Cause) -> Self {
         Self {

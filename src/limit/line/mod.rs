@@ -170,7 +170,7 @@ impl<G: Gate> Line<G> {
         let queues = &mut state.queues;
         let verdict = newcomer_turn(queues, terms.priority, now, |turn| {
             let admit = |call| crate::sync::contain(|| gate.admit(call, turn));
-            (call.as_mut().and_then(admit)).unwrap_or(Err(Blocked::on(0, Cause::Panicked)))
+            (call.as_mut().and_then(admit)).unwrap_or(Err(Blocked::PANICKED))
         });
         let expires = now + self.bounds.max_wait;
         let deadline = terms.deadline.min(expires);

@@ -8,14 +8,12 @@ use loom::sync::Notify;
 use loom::thread;
 
 use super::{Blocked, Bounds, Entry, Gate, Line, Terms, Ticket, Turn};
-use crate::limit::concurrency::Slots;
-use crate::limit::{Algorithm, Ask, Concurrency, Demand, Grant, Limiter, Quota, TokenBucket};
-use crate::sync::{Lock, Mutex};
+use crate::limit::{Ask, Concurrency, Demand, Grant, Limiter, Locked, Quota, TokenBucket};
 use crate::time::{CENTURY, Clock, Time};
 
 /// One slot, behind a line.
 struct Door {
-    slots: Mutex<Arc<Slots>>,
+    slots: Locked<Concurrency>,
     line: Line<Self>,
     clock: Clock,
 }
@@ -33,17 +31,13 @@ impl Gate for Door {
     }
 
     fn admit(&self, (): &mut (), turn: &Turn<'_>) -> Result<Grant, Blocked> {
-        turn.ask(&Demand::new(), 0, |ask| {
-            let (limit, slots) = (Concurrency::new(1), &mut *self.slots.locked());
-            limit.fits(slots, ask)?;
-            Ok(limit.spend(slots, ask))
-        })
+        turn.take(&self.slots, &Demand::new(), 0, |grant| grant)
     }
 }
 
 fn occupied_door() -> (Arc<Door>, Grant) {
     let door = Arc::new(Door {
-        slots: Mutex::default(),
+        slots: Concurrency::new(1).limiter("", Time::ZERO),
         line: Line::new(Bounds {
             max_wait: CENTURY,
             max_waiting: 8,

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 use std::time::Duration;
 
 use super::alarm::Alarm;
-use super::gate::{Blocked, Cause, Gate, Lane, Turn};
+use super::gate::{Blocked, Gate, Lane, Turn};
 use super::queues::{Queues, Verdict, Waiter};
 use crate::sync::contain;
 use crate::time::Time;
@@ -89,8 +89,8 @@ impl<G: Gate> Round<'_, G> {
             waker: Some(self.alarm.waker_of(lane)),
             ..Turn::at(now)
         };
-        let verdict = contain(|| self.gate.admit(&mut waiter.call, &turn))
-            .unwrap_or(Err(Blocked::on(0, Cause::Panicked)));
+        let verdict =
+            contain(|| self.gate.admit(&mut waiter.call, &turn)).unwrap_or(Err(Blocked::PANICKED));
         let blocked = match verdict {
             Err(blocked) if blocked.is_worth_waiting(now, waiter.deadline) => blocked,
             verdict => {

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::sync::oneshot;
 
-use super::gate::{Blocked, Cause, Gate};
+use super::gate::{Blocked, Gate};
 use super::queues::Verdict;
 use crate::sync::Lock;
 
@@ -42,7 +42,7 @@ impl<G: Gate> Future for Ticket<G> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Verdict<G>> {
         let verdict = ready!(Pin::new(&mut self.verdict).poll(cx));
         self.place = None;
-        Poll::Ready(verdict.unwrap_or(Err(Blocked::on(0, Cause::Panicked))))
+        Poll::Ready(verdict.unwrap_or(Err(Blocked::PANICKED)))
     }
 }
 
