@@ -118,11 +118,11 @@ impl Standing {
     #[inline]
     fn of(provider: &Provider, now: Time) -> Self {
         let recent = provider.vitals().recent(now);
-        let penalty = 1.0 + FAILURE_PENALTY * recent.failure_rate * recent.failure_rate;
+        let penalty = FAILURE_PENALTY * recent.failure_rate * recent.failure_rate;
         Self {
             weight: provider.weight() as f32,
             in_flight: provider.in_flight() as u32 as f32,
-            latency: recent.nanos.max(1.0) * penalty,
+            latency: recent.nanos.max(1.0) + recent.nanos.max(recent.typical) * penalty,
         }
     }
 }

@@ -42,7 +42,7 @@ pub use crate::provider::ramped_weight;
     message = "`{Self}` cannot balance requests of type `{Req}`",
     label = "expected a strategy such as `LeastActive::new()`"
 )]
-pub trait LoadBalance<Req>: Send + Sync + 'static {
+pub trait LoadBalance<Req>: Send + Sync {
     /// Chooses one of the candidates, or `None` if there are none.
     ///
     /// If the choice turns out to be busy, this is called again with only those that have room.

@@ -29,7 +29,7 @@ struct Favourite {
 
 impl<Req> Sticky<Req> {
     /// Stays with whichever provider `chooser` picks.
-    pub fn new(chooser: impl LoadBalance<Req>) -> Self {
+    pub fn new(chooser: impl LoadBalance<Req> + 'static) -> Self {
         Self {
             chooser: Arc::new(chooser),
             favourites: Mutex::default(),

@@ -20,7 +20,7 @@ use crate::time::Time;
 use crate::trace::event;
 
 pin_project! {
-    pub(super) struct Attempts<S, Req> where S: ProviderService<Req>, Req: Send, Req: 'static {
+    pub(super) struct Attempts<S, Req> where S: ProviderService<Req> {
         // Whether the first flight, which lies in the call's future, has yet to land.
  first_is_out: bool,
         #[pin]
@@ -29,7 +29,7 @@ pin_project! {
     }
 }
 
-struct Call<S: ProviderService<Req>, Req: Send + 'static> {
+struct Call<S: ProviderService<Req>, Req> {
     shared: Arc<Shared<S, Req>>,
     plan: Plan,
     began: Time,
@@ -52,7 +52,7 @@ enum Reason {
     Companion,
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Attempts<S, Req> {
+impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
     #[inline(never)]
     pub(super) fn start(
         shared: &Arc<Shared<S, Req>>,
@@ -153,7 +153,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Attempts<S, Req> {
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Call<S, Req> {
+impl<S: ProviderService<Req>, Req> Call<S, Req> {
     /// Polls one flight and times it out. Brings `next` forward to its deadline.
     fn watch(
         &mut self,

@@ -8,9 +8,7 @@ use super::future::{Reply, ResponseFuture};
 use super::service::Cluster;
 use crate::directory::ProviderService;
 
-impl<S: ProviderService<Req>, Req: Clone + Send + 'static, C: Completion<S::Response>>
-    Cluster<S, Req, C>
-{
+impl<S: ProviderService<Req>, Req: Clone, C: Completion<S::Response>> Cluster<S, Req, C> {
     /// Sends `request` at once to every provider that routing allows and that has weight, and gives
     /// each one's name and result. Each call pays its token and obeys the timeouts, and none is
     /// retried. A provider that is down gives [`Error::NoProvider`](crate::Error::NoProvider).

@@ -32,12 +32,12 @@ const COMMAND_QUEUE: usize = 256;
 /// The settings of a [`Cluster`]. Finish with [`list`](Self::list) or [`discover`](Self::discover),
 /// inside a tokio runtime; a bad setting is an error there.
 #[must_use]
-pub struct Builder<S: ProviderService<Req>, Req: Send + 'static, C = OnResponse> {
+pub struct Builder<S: ProviderService<Req>, Req, C = OnResponse> {
     settings: Settings<S, Req>,
     completion: C,
 }
 
-struct Settings<S: ProviderService<Req>, Req: Send + 'static> {
+struct Settings<S: ProviderService<Req>, Req> {
     initial: Update<S, Req>,
     bounds: Bounds,
     hooks: Hooks<S, Req>,
@@ -51,7 +51,7 @@ struct Settings<S: ProviderService<Req>, Req: Send + 'static> {
     seed: Option<u64>,
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Builder<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
     pub(super) fn new() -> Self {
         let settings = Settings {
             initial: Update::new().balance(LatencyAware::new()),
@@ -82,14 +82,14 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Builder<S, Req> {
 }
 
 /// # Routing and balancing
-impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// Adds a router. Each sees the providers that those before it kept.
-    pub fn route(self, router: impl Router<Req>) -> Self {
+    pub fn route(self, router: impl Router<Req> + 'static) -> Self {
         self.update(|update| update.route(router))
     }
 
     /// The strategy. The default is [`LatencyAware`].
-    pub fn balance(self, strategy: impl LoadBalance<Req>) -> Self {
+    pub fn balance(self, strategy: impl LoadBalance<Req> + 'static) -> Self {
         self.update(|update| update.balance(strategy))
     }
 
@@ -113,7 +113,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
 }
 
 /// # Limits
-impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// A limit for each provider that has no [quota of its own](Description::quota). A provider
     /// without a token is passed over, so a call waits only when no eligible provider has one.
     pub fn limit_each(self, quota: impl Quota) -> Self {
@@ -158,7 +158,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
 }
 
 /// # Faults
-impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// The time for a whole call, with its waits and all of its attempts. There is none by default,
     /// because streams and long calls are legitimate.
     pub fn timeout(mut self, timeout: Duration) -> Self {
@@ -244,7 +244,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
 }
 
 /// # Building
-impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// The clock. The default is tokio's.
     pub fn clock(mut self, clock: Clock) -> Self {
         self.settings.clock = clock;
@@ -341,7 +341,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C> Builder<S, Req, C> {
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Settings<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Settings<S, Req> {
     fn validate(&self) -> Result<(), ConfigError> {
         let Timeouts { call, attempt, .. } = self.timeouts;
         let spans = [
@@ -370,7 +370,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Settings<S, Req> {
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C> fmt::Debug for Builder<S, Req, C> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> fmt::Debug for Builder<S, Req, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder").finish_non_exhaustive()
     }

@@ -25,7 +25,7 @@ pub(super) struct Check<S, Req> {
     pub(super) ask: Ask<S, Req>,
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Check<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Check<S, Req> {
     pub(super) async fn run(self, board: Weak<Board<S, Req>>) {
         let mut rounds = interval(self.every);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -71,7 +71,7 @@ pub struct Direct<S, Req> {
     endpoint: Arc<Endpoint<S, Req>>,
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Direct<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Direct<S, Req> {
     /// Which provider this is.
     pub fn provider(&self) -> &Provider {
         &self.provider

@@ -97,7 +97,7 @@ pub(super) enum Obstacle {
 }
 
 /// One try at placing a call, on one snapshot.
-pub(super) struct Dispatch<'a, 'r, S: ProviderService<Req>, Req: Send + 'static> {
+pub(super) struct Dispatch<'a, 'r, S: ProviderService<Req>, Req> {
     pub(super) shared: &'a Shared<S, Req>,
     pub(super) snapshot: &'a Snapshot<S, Req>,
     pub(super) request: &'r Req,
@@ -108,7 +108,7 @@ pub(super) struct Dispatch<'a, 'r, S: ProviderService<Req>, Req: Send + 'static>
 
 pub(super) static PLAIN: Demand<'static> = Demand::new();
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Shared<S, Req> {
+impl<S: ProviderService<Req>, Req> Shared<S, Req> {
     /// Moves the request from `slot` to a provider, or says what it must wait for.
     #[inline(always)]
     pub(super) fn dispatch(
@@ -192,7 +192,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Shared<S, Req> {
     }
 }
 
-impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> {
+impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
     #[inline(always)]
     fn reserve(&self, call: &mut InFlight) -> Result<Reservation<'a, S>, Blocked> {
         let Snapshot {

@@ -99,13 +99,13 @@ pub enum Delivery<T> {
 }
 
 /// The service of [`Cluster::fail_back`]. Clones share the queue.
-pub struct FailBackService<S: ProviderService<Req>, Req: Send + 'static> {
+pub struct FailBackService<S: ProviderService<Req>, Req> {
     cluster: Cluster<S, Req>,
     settings: Arc<FailBack<Req, S::Error>>,
     room: Arc<Semaphore>,
 }
 
-impl<S: ProviderService<Req>, Req: Clone + Send + 'static> Cluster<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> Cluster<S, Req> {
     /// Fail-back: a service that queues the calls that fail, and tries them again in the background.
     pub fn fail_back(
         self,
@@ -124,7 +124,7 @@ impl<S: ProviderService<Req>, Req: Clone + Send + 'static> Cluster<S, Req> {
     }
 }
 
-impl<S: ProviderService<Req>, Req: Clone + Send + 'static> FailBackService<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> FailBackService<S, Req> {
     /// How many calls are queued.
     pub fn queued(&self) -> usize {
         self.settings.capacity - self.room.available_permits()
@@ -152,7 +152,7 @@ impl<S: ProviderService<Req>, Req: Clone + Send + 'static> FailBackService<S, Re
     }
 }
 
-impl<S: ProviderService<Req>, Req: Clone + Send + 'static> Service<Req>
+impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> Service<Req>
     for FailBackService<S, Req>
 {
     type Response = Delivery<S::Response>;
@@ -181,7 +181,7 @@ impl<S: ProviderService<Req>, Req: Clone + Send + 'static> Service<Req>
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Clone for FailBackService<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Clone for FailBackService<S, Req> {
     fn clone(&self) -> Self {
         Self {
             cluster: self.cluster.clone(),
@@ -191,7 +191,9 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Clone for FailBackService<S, 
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> fmt::Debug for FailBackService<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> fmt::Debug
+    for FailBackService<S, Req>
+{
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("FailBackService")
             .field(&self.cluster)

@@ -18,7 +18,7 @@ use crate::sync::contain;
 use crate::time::Time;
 
 pin_project! {
-    pub(super) struct Flight<S, Req> where S: ProviderService<Req>, Req: Send, Req: 'static {
+    pub(super) struct Flight<S, Req> where S: ProviderService<Req> {
         #[pin]
         sent: Sent<S::Future>,
         classifier: Classifier<S::Response, S::Error>,
@@ -27,7 +27,7 @@ pin_project! {
 }
 
 /// What keeps an attempt from a provider.
-enum Delay<S: ProviderService<Req>, Req: Send + 'static> {
+enum Delay<S: ProviderService<Req>, Req> {
     Waiting(Ticket<Shared<S, Req>>),
     Refused(Blocked, Time),
 }
@@ -38,7 +38,7 @@ pub(super) type Landing<S, Req> = (
     Option<Outcome>,
 );
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Flight<S, Req> {
+impl<S: ProviderService<Req>, Req> Flight<S, Req> {
     #[inline]
     pub(super) fn new(shared: &Shared<S, Req>) -> Self {
         Self {

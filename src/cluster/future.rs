@@ -21,7 +21,7 @@ use crate::time::Time;
 
 pin_project! {
     /// The future of a [`Cluster`](crate::Cluster). Dropping it cancels the call.
-    pub struct ResponseFuture<S, Req, C = OnResponse> where S: ProviderService<Req>, Req: Send, Req: 'static {
+    pub struct ResponseFuture<S, Req, C = OnResponse> where S: ProviderService<Req> {
         #[pin]
         flight: Flight<S, Req>,
         // Boxed, so that calls with no timeout and no failover carry none of its bulk.
@@ -35,9 +35,7 @@ pub(super) type Reply<S, Req, C> = Result<
     Error<<S as tower::Service<Req>>::Error>,
 >;
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>>
-    ResponseFuture<S, Req, C>
-{
+impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S, Req, C> {
     #[inline]
     pub(super) fn start(
         shared: &Arc<Shared<S, Req>>,
@@ -90,7 +88,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>>
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> Future
+impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Future
     for ResponseFuture<S, Req, C>
 {
     type Output = Reply<S, Req, C>;
@@ -101,7 +99,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> F
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C> fmt::Debug for ResponseFuture<S, Req, C> {
+impl<S: ProviderService<Req>, Req, C> fmt::Debug for ResponseFuture<S, Req, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResponseFuture").finish_non_exhaustive()
     }

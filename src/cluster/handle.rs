@@ -13,9 +13,9 @@ use crate::provider::Description;
 
 /// Changes a [`Cluster`](crate::Cluster) while calls run. Each method completes once calls see the
 /// change. A change that is rejected alters nothing.
-pub struct Handle<S: ProviderService<Req>, Req: Send + 'static>(pub(super) Arc<Shared<S, Req>>);
+pub struct Handle<S: ProviderService<Req>, Req>(pub(super) Arc<Shared<S, Req>>);
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Handle<S, Req> {
+impl<S: ProviderService<Req>, Req> Handle<S, Req> {
     /// Adds a provider. If its name is in use, replaces that one's service and keeps its state.
     pub async fn insert(
         &self,
@@ -76,13 +76,13 @@ impl<S: ProviderService<Req>, Req: Send + 'static> Handle<S, Req> {
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Clone for Handle<S, Req> {
+impl<S: ProviderService<Req>, Req> Clone for Handle<S, Req> {
     fn clone(&self) -> Self {
         Self(Arc::clone(&self.0))
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> fmt::Debug for Handle<S, Req> {
+impl<S: ProviderService<Req>, Req> fmt::Debug for Handle<S, Req> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").finish_non_exhaustive()
     }

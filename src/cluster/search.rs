@@ -27,7 +27,7 @@ struct Reach {
     ejected: bool,
 }
 
-impl<'a, S: ProviderService<Req>, Req: Send + 'static> Dispatch<'a, '_, S, Req> {
+impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
     #[cold]
     pub(super) fn search(
         &self,
@@ -262,6 +262,11 @@ impl Soonest {
                 may_wake: best.may_wake || blocked.may_wake,
                 // If its own key is spent anywhere, it must not hold up the other keys.
                 scope: best.scope.max(blocked.scope),
+                cause: if best.cause == blocked.cause {
+                    best.cause
+                } else {
+                    Cause::Limit
+                },
                 ..best
             },
             _ => blocked,

@@ -23,19 +23,19 @@ use crate::route::{self, Chain, Explanation};
 /// `S` is the providers' service and `Req` its request. Clones are cheap, and share tokens, health
 /// and counters. `poll_ready` is always ready: the key, route and priority are known only with the
 /// request, so overload shows in the response, as a bounded wait and then a typed [`Error`].
-pub struct Cluster<S: ProviderService<Req>, Req: Send + 'static, C = OnResponse> {
+pub struct Cluster<S: ProviderService<Req>, Req, C = OnResponse> {
     pub(super) shared: Arc<Shared<S, Req>>,
     pub(super) completion: C,
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Cluster<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Cluster<S, Req> {
     /// Starts with the defaults: latency-aware balancing, ejection on, no limits and no timeouts.
     pub fn builder() -> Builder<S, Req> {
         Builder::new()
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C> Cluster<S, Req, C> {
+impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
     /// A handle that changes the cluster while calls run.
     pub fn handle(&self) -> Handle<S, Req> {
         Handle(Arc::clone(&self.shared))
@@ -77,7 +77,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C> Cluster<S, Req, C> {
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> Cluster<S, Req, C> {
+impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Cluster<S, Req, C> {
     /// Fail-safe: a service that answers with `fallback` instead of any error.
     pub fn fail_safe<F>(
         mut self,
@@ -86,6 +86,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> C
     where
         F: Fn(Error<S::Error>) -> C::Output + Clone + Send,
         C: Send,
+        Req: Send,
     {
         tower::service_fn(move |request| {
             let fallback = fallback.clone();
@@ -96,9 +97,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> C
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> Service<Req>
-    for Cluster<S, Req, C>
-{
+impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Service<Req> for Cluster<S, Req, C> {
     type Response = C::Output;
     type Error = Error<S::Error>;
     type Future = ResponseFuture<S, Req, C>;
@@ -119,7 +118,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Completion<S::Response>> S
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C: Clone> Clone for Cluster<S, Req, C> {
+impl<S: ProviderService<Req>, Req, C: Clone> Clone for Cluster<S, Req, C> {
     #[inline]
     fn clone(&self) -> Self {
         Self {
@@ -129,7 +128,7 @@ impl<S: ProviderService<Req>, Req: Send + 'static, C: Clone> Clone for Cluster<S
     }
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static, C> fmt::Debug for Cluster<S, Req, C> {
+impl<S: ProviderService<Req>, Req, C> fmt::Debug for Cluster<S, Req, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let providers = self.shared.board.snapshot.load().fleet.len();
         f.debug_struct("Cluster")

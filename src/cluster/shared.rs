@@ -17,7 +17,7 @@ use crate::time::Clock;
 
 /// The alignment keeps the count of clones, which changes on every call, off the lines that calls read.
 #[repr(align(128))]
-pub(super) struct Shared<S: ProviderService<Req>, Req: Send + 'static> {
+pub(super) struct Shared<S: ProviderService<Req>, Req> {
     pub(super) board: Arc<Board<S, Req>>,
     pub(super) clock: Clock,
     pub(super) random: Random,
@@ -56,7 +56,7 @@ pub(super) struct Waiting<Req> {
     pub(super) plan: Plan,
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Gate for Shared<S, Req> {
+impl<S: ProviderService<Req>, Req> Gate for Shared<S, Req> {
     type Call = Waiting<Req>;
     type Pass = Sent<S::Future>;
 

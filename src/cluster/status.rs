@@ -71,7 +71,7 @@ impl Status {
         self.providers.iter().find(|provider| provider.name == name)
     }
 
-    pub(super) fn of<S: ProviderService<Req>, Req: Send>(shared: &Shared<S, Req>) -> Self {
+    pub(super) fn of<S: ProviderService<Req>, Req>(shared: &Shared<S, Req>) -> Self {
         let (snapshot, now) = (shared.board.snapshot.load(), shared.clock.now());
         let discovery = shared.board.discovery.locked().clone();
         let providers = snapshot.fleet.iter().zip(&snapshot.members);

@@ -23,19 +23,13 @@ pub use self::update::Update;
     note = "a provider is a `Send + 'static` `tower::Service`, with a `Send` future and an error that is `Display`"
 )]
 pub trait ProviderService<Req>:
-    Service<Req, Response: Send + 'static, Error: Display + Send + 'static, Future: Send + 'static>
-    + Send
-    + 'static
+    Service<Req, Response: Send, Error: Display + Send, Future: Send> + Send
 {
 }
 
+// No `'static` here, or anywhere on the way of a call: rustc cannot prove such a bound for a type
+// that holds a `BoxError` inside an `async` block, so `tokio::spawn` would reject users' code.
 impl<S, Req> ProviderService<Req> for S where
-    S: Service<
-            Req,
-            Response: Send + 'static,
-            Error: Display + Send + 'static,
-            Future: Send + 'static,
-        > + Send
-        + 'static
+    S: Service<Req, Response: Send, Error: Display + Send, Future: Send> + Send
 {
 }

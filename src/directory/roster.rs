@@ -43,7 +43,7 @@ struct Entry<S, Req> {
     limit: Option<(AnyQuota, Arc<dyn Limiter>)>,
 }
 
-impl<S: ProviderService<Req>, Req: 'static> Roster<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
     pub(crate) fn new(
         ward: Ward,
         warm_up: Option<Duration>,

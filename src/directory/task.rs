@@ -59,7 +59,7 @@ pub(crate) struct Directory<S, Req> {
     changed: bool,
 }
 
-impl<S: ProviderService<Req>, Req: Send + 'static> Directory<S, Req> {
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
     /// Publishes a first snapshot, of `initial` and of whatever `source` has ready.
     pub(crate) fn open(
         roster: Roster<S, Req>,

@@ -34,7 +34,7 @@ pub(crate) enum Edit<S> {
     SetDown(Arc<str>, bool),
 }
 
-impl<S, Req: 'static> Update<S, Req> {
+impl<S, Req> Update<S, Req> {
     /// No changes yet.
     pub fn new() -> Self {
         Self {
@@ -103,13 +103,13 @@ impl<S, Req: 'static> Update<S, Req> {
     }
 
     /// Changes the strategy.
-    pub fn balance(mut self, strategy: impl LoadBalance<Req>) -> Self {
+    pub fn balance(mut self, strategy: impl LoadBalance<Req> + 'static) -> Self {
         self.balance = Some(Arc::new(strategy));
         self
     }
 
     /// Adds a router to a new chain, which replaces the running one.
-    pub fn route(mut self, router: impl Router<Req>) -> Self {
+    pub fn route(mut self, router: impl Router<Req> + 'static) -> Self {
         self.routers.get_or_insert_default().push(Arc::new(router));
         self
     }
@@ -187,7 +187,7 @@ impl<S> Edit<S> {
     }
 }
 
-impl<S, Req: 'static> Default for Update<S, Req> {
+impl<S, Req> Default for Update<S, Req> {
     fn default() -> Self {
         Self::new()
     }

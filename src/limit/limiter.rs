@@ -117,12 +117,18 @@ pub struct Denial {
     pub wait: Wait,
     /// What ran out, as in `Ask::scope`, so that a waiter for one key delays no other.
     pub(crate) scope: u64,
+    /// Whether the limit refuses the call even if its line would let it wait.
+    pub(crate) is_final: bool,
 }
 
 impl From<Wait> for Denial {
     #[inline]
     fn from(wait: Wait) -> Self {
-        Self { wait, scope: 0 }
+        Self {
+            wait,
+            scope: 0,
+            is_final: false,
+        }
     }
 }
 

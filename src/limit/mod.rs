@@ -6,6 +6,7 @@
 mod algorithm;
 mod concurrency;
 mod demand;
+mod impatient;
 mod keyed;
 mod layer;
 mod leaky_bucket;
@@ -26,6 +27,7 @@ pub use self::algorithm::{Algorithm, Locked};
 pub use self::concurrency::Concurrency;
 pub use self::demand::Demand;
 pub(crate) use self::demand::DemandReader;
+pub use self::impatient::Impatient;
 pub use self::keyed::Keyed;
 pub use self::layer::{Limit, LimitFuture, LimitLayer};
 pub use self::leaky_bucket::LeakyBucket;

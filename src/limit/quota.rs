@@ -3,8 +3,10 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::algorithm::Algorithm;
+use super::impatient::Impatient;
 use super::keyed::Keyed;
 use super::limiter::{Ask, Limiter};
 use super::reserve::Reserve;
@@ -50,6 +52,15 @@ pub trait Quota: fmt::Debug + Send + Sync + 'static {
             share,
             priority,
         }
+    }
+
+    /// Refuses a call that this limit would hold for longer than `max_wait`, even if the line would
+    /// let it wait. With zero, one limit of a stack refuses its excess while another delays its own.
+    fn refuse_after(self, max_wait: Duration) -> Impatient<Self>
+    where
+        Self: Sized,
+    {
+        Impatient::new(self, max_wait)
     }
 
     /// This limit for each key separately.

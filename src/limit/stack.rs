@@ -1,6 +1,6 @@
 //! Two limits taken together, all or nothing.
 
-use super::limiter::{Ask, Denial, Grant, LimitStatus, Limiter};
+use super::limiter::{Ask, Denial, Grant, LimitStatus, Limiter, Wait};
 use super::quota::Quota;
 use crate::error::ConfigError;
 use crate::time::Time;
@@ -59,7 +59,14 @@ impl<A: Limiter, B: Limiter> Limiter for Stack<A, B> {
 
 /// The denial that lasts longer. On a tie, one key's, so that its waiters hold up no other key.
 fn later(first: Option<Denial>, second: Denial) -> Denial {
-    let rank = |denial: &Denial| (denial.wait, denial.scope);
+    let rank = |denial: &Denial| {
+        (
+            denial.wait == Wait::Never,
+            denial.is_final,
+            denial.wait,
+            denial.scope,
+        )
+    };
     first
         .filter(|first| rank(first) > rank(&second))
         .unwrap_or(second)

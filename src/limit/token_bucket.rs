@@ -111,8 +111,15 @@ impl Quota for TokenBucket {
         bucket.burst.store(burst, Release);
         let adopted = self.shape.adopt(old, full_at, now).min(RETUNING - 2);
         // A caller that read half of each shape must fail its exchange, so the value has to change.
-        let changed = u64::from(adopted == full_at && old != self.shape);
-        bucket.full_at.store(adopted + changed, Release);
+        let is_stale = adopted == full_at && old != self.shape;
+        bucket.full_at.store(
+            if is_stale {
+                adopted.abs_diff(1)
+            } else {
+                adopted
+            },
+            Release,
+        );
         true
     }
 }

@@ -83,12 +83,12 @@ impl<S, Req> Endpoint<S, Req> {
     }
 }
 
-impl<S, Req> Endpoint<S, Req>
-where
-    S: Service<Req, Error: fmt::Display> + Send + 'static,
-    Req: 'static,
-{
-    pub(crate) fn new(presence: Presence, woken: &UnboundedSender<Arc<Repoll>>) -> Arc<Self> {
+impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
+    pub(crate) fn new(presence: Presence, woken: &UnboundedSender<Arc<Repoll>>) -> Arc<Self>
+    where
+        S: Send + 'static,
+        Req: 'static,
+    {
         let presence = Arc::new(presence);
         Arc::new_cyclic(|endpoint: &Weak<Self>| Self {
             slot: Mutex::new(Slot {

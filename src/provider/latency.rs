@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::time::Time;
 
-/// The age at which a history has half faded.
-const HALF_FADED_NANOS: f32 = 5e9;
+/// The age at which a history has faded away.
+const FADED_NANOS: f32 = 20e9;
 /// How many calls an average spans. Fewer would chase the noise in single calls.
 const MEMORY: f32 = 32.0;
 /// Failures are rarer and matter more, so their average moves faster.
@@ -57,6 +57,8 @@ impl Typical {
 pub(crate) struct Recent {
     pub(crate) nanos: f32,
     pub(crate) failure_rate: f32,
+    /// The fleet's latency.
+    pub(crate) typical: f32,
 }
 
 #[derive(Debug, Default)]
@@ -76,6 +78,7 @@ impl History {
         Recent {
             nanos: typical + (self.average.get() - typical) * trust,
             failure_rate: self.failure_rate.get() * kept,
+            typical,
         }
     }
 
@@ -117,8 +120,8 @@ impl History {
     #[inline]
     fn kept(&self, now: Time) -> f32 {
         let age = now.nanos_since(Time::from_nanos(self.updated.load(Relaxed))) as i64 as f32;
-        let age = age * (1.0 / HALF_FADED_NANOS);
-        1.0 / (1.0 + age * age)
+        let left = (1.0 - age * (1.0 / FADED_NANOS)).max(0.0);
+        left * left
     }
 }
 

@@ -47,7 +47,7 @@ impl Deref for Routed<'_> {
     }
 }
 
-impl<Req: 'static> Chain<Req> {
+impl<Req> Chain<Req> {
     pub(crate) fn new(routers: Vec<Arc<dyn Router<Req>>>, fleet: &[Provider]) -> Self {
         let slots = if routers.is_empty() { 0 } else { SLOTS };
         let weighted = (0..fleet.len()).filter(|&index| fleet[index].weight() > 0);
@@ -179,7 +179,7 @@ pub struct Route<'a, Req> {
     steps: SmallVec<[(usize, u64); 8]>,
 }
 
-impl<'a, Req: 'static> Route<'a, Req> {
+impl<'a, Req> Route<'a, Req> {
     /// Puts the call in `class`, which this router's [`narrow`](Router::narrow) will be given.
     #[inline]
     pub fn apply(&mut self, class: u64) {

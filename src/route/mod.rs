@@ -37,7 +37,7 @@ use crate::provider::Provider;
 /// }
 /// ```
 #[diagnostic::on_unimplemented(message = "`{Self}` cannot route requests of type `{Req}`")]
-pub trait Router<Req>: Send + Sync + 'static {
+pub trait Router<Req>: Send + Sync {
     /// Calls [`Route::apply`] for each class that the request falls in, if any.
     /// Classes should come from the rules, not from the request's own values, so that they are few.
     fn route(&self, request: &Req, route: &mut Route<'_, Req>);

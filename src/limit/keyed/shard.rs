@@ -112,13 +112,13 @@ impl<A: Algorithm> Shard<A> {
         let verdict = match self.states.find_mut(digest.0, |(held, _)| *held == digest) {
             Some((_, state)) => take(&self.algorithm, state),
             None => match self.exceptions.get(&digest) {
-                Some((_, limiter)) => limiter.acquire(ask).map_err(|denial| denial.wait),
+                Some((_, limiter)) => limiter.acquire(ask),
                 None => self.with_new_key(digest, key, ask.now, census, true, take),
             },
         };
-        verdict.map_err(|wait| Denial {
-            wait,
+        verdict.map_err(|denial| Denial {
             scope: ask.scope,
+            ..denial
         })
     }
 
@@ -130,17 +130,17 @@ impl<A: Algorithm> Shard<A> {
         census: &Census,
     ) -> Result<(), Denial> {
         let ask = &scoped(ask, digest);
-        let fits = |algorithm: &A, state: &mut A::State| algorithm.fits(state, ask);
+        let fits = |algorithm: &A, state: &mut A::State| Ok(algorithm.fits(state, ask)?);
         let verdict = match self.states.find_mut(digest.0, |(held, _)| *held == digest) {
             Some((_, state)) => fits(&self.algorithm, state),
             None => match self.exceptions.get(&digest) {
-                Some((_, limiter)) => limiter.check(ask).map_err(|denial| denial.wait),
+                Some((_, limiter)) => limiter.check(ask),
                 None => self.with_new_key(digest, key, ask.now, census, false, fits),
             },
         };
-        verdict.map_err(|wait| Denial {
-            wait,
+        verdict.map_err(|denial| Denial {
             scope: ask.scope,
+            ..denial
         })
     }
 

@@ -7,11 +7,10 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 
-use futures_util::task::AtomicWaker;
-
 use super::gate::Lane;
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire};
+use crate::sync::{Lock, Mutex};
 
 const GROUP_SHIFT: u32 = 58;
 
@@ -25,7 +24,14 @@ pub(super) struct Alarm {
 struct Bell {
     /// A bit for each group that has been woken and not yet tried.
     rung: AtomicU64,
-    driver: AtomicWaker,
+    driver: Mutex<Option<Waker>>,
+}
+
+impl Bell {
+    fn wake_driver(&self) {
+        let driver = self.driver.locked().take();
+        driver.into_iter().for_each(Waker::wake);
+    }
 }
 
 struct Cord {
@@ -39,8 +45,9 @@ impl Wake for Cord {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.bell.rung.fetch_or(self.groups, AcqRel);
-        self.bell.driver.wake();
+        if self.bell.rung.fetch_or(self.groups, AcqRel) == 0 {
+            self.bell.wake_driver();
+        }
     }
 }
 
@@ -56,8 +63,12 @@ impl Alarm {
         (rung.trailing_zeros()..u64::BITS).filter(move |group| rung >> group & 1 == 1)
     }
 
-    pub(super) fn driver(&self) -> &AtomicWaker {
-        &self.bell.driver
+    pub(super) fn set_driver(&self, waker: &Waker) {
+        *self.bell.driver.locked() = Some(waker.clone());
+    }
+
+    pub(super) fn wake_driver(&self) {
+        self.bell.wake_driver();
     }
 
     pub(super) fn waker_of(&self, lane: Lane) -> &Waker {

@@ -9,7 +9,7 @@ use super::Line;
 use super::gate::Gate;
 use crate::time::Time;
 
-pub(super) fn spawn<G: Gate>(gate: &Arc<G>) {
+pub(super) fn spawn<G: Gate<Call: Send, Pass: Send> + Send + Sync + 'static>(gate: &Arc<G>) {
     let driver = Driver {
         gate: Arc::clone(gate),
         finished: false,
@@ -73,7 +73,7 @@ impl<G: Gate> Drop for Driver<G> {
 impl<G: Gate> Line<G> {
     /// One step of the driver. Returns when to come back, or `None` once the line is empty.
     pub(super) fn tend(&self, gate: &G, waker: &Waker) -> Option<Time> {
-        self.alarm.driver().register(waker);
+        self.alarm.set_driver(waker);
         self.update(gate, |state, _, _| {
             state.driver = (!state.queues.waiters.is_empty()).then(|| state.next_event());
             state.driver

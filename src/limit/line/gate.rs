@@ -11,9 +11,9 @@ use crate::random::mix;
 use crate::time::{Clock, Time};
 
 /// A limiter or a cluster: something that admits a call now, or says what it must wait for.
-pub(crate) trait Gate: Sized + Send + Sync + 'static {
-    type Call: Send;
-    type Pass: Send;
+pub(crate) trait Gate: Sized {
+    type Call;
+    type Pass;
 
     fn line(&self) -> &Line<Self>;
 
@@ -129,6 +129,8 @@ pub(crate) struct Blocked {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Limit,
+    /// A limit that allows no wait this long.
+    Refused,
     NoProvider,
     TooCostly,
     NoRoute,
@@ -152,9 +154,14 @@ impl Blocked {
 
     #[inline]
     pub(crate) fn denied(resource: u64, denial: Denial) -> Self {
+        let limit = if denial.is_final {
+            Cause::Refused
+        } else {
+            Cause::Limit
+        };
         let (until, cause) = match denial.wait {
-            Wait::Woken => (Time::NEVER, Cause::Limit),
-            Wait::Until(time) => (time, Cause::Limit),
+            Wait::Woken => (Time::NEVER, limit),
+            Wait::Until(time) => (time, limit),
             Wait::Never => (Time::NEVER, Cause::TooCostly),
         };
         Self {
@@ -173,7 +180,11 @@ impl Blocked {
     /// Whether waiting from `now` until `deadline` could end in a pass.
     pub(crate) fn is_worth_waiting(&self, now: Time, deadline: Time) -> bool {
         match self.cause {
-            Cause::TooCostly | Cause::NoRoute | Cause::Closed | Cause::Panicked => false,
+            Cause::Refused
+            | Cause::TooCostly
+            | Cause::NoRoute
+            | Cause::Closed
+            | Cause::Panicked => false,
             Cause::Limit | Cause::NoProvider => {
                 self.until <= deadline || (self.may_wake && now < deadline)
             }
@@ -182,7 +193,7 @@ impl Blocked {
 
     pub(crate) fn error<E>(&self, now: Time) -> Error<E> {
         match self.cause {
-            Cause::Limit | Cause::TooCostly => self.refusal(now).into(),
+            Cause::Limit | Cause::Refused | Cause::TooCostly => self.refusal(now).into(),
             Cause::NoProvider => Error::NoProvider,
             Cause::NoRoute => Error::NoRoute,
             Cause::Closed => Error::Closed,

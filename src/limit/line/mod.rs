@@ -84,6 +84,8 @@ pub(crate) struct Line<G: Gate> {
     alarm: Alarm,
     bounds: Bounds,
     state: Mutex<State<G>>,
+    /// A pointer, so that only building a line needs the bounds that spawning does.
+    spawn_driver: fn(&Arc<G>),
 }
 
 struct State<G: Gate> {
@@ -94,8 +96,12 @@ struct State<G: Gate> {
 }
 
 impl<G: Gate> Line<G> {
-    pub(crate) fn new(bounds: Bounds) -> Self {
+    pub(crate) fn new(bounds: Bounds) -> Self
+    where
+        G: Gate<Call: Send, Pass: Send> + Send + Sync + 'static,
+    {
         Self {
+            spawn_driver: driver::spawn,
             clear_until: AtomicU64::new(u64::MAX),
             waiting: AtomicUsize::new(0),
             alarm: Alarm::default(),
@@ -146,7 +152,7 @@ impl<G: Gate> Line<G> {
             (entry, needs_driver)
         });
         if needs_driver {
-            driver::spawn(gate);
+            (line.spawn_driver)(gate);
         }
         entry
     }
@@ -232,7 +238,7 @@ impl<G: Gate> Line<G> {
         let wake_driver = self.publish(&mut state);
         drop(state);
         if wake_driver {
-            self.alarm.driver().wake();
+            self.alarm.wake_driver();
         }
         for (waiter, verdict) in departures {
             if let Err(Ok(pass)) = waiter.reply.send(verdict) {

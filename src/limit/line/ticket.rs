@@ -60,7 +60,7 @@ impl<G: Gate> Drop for Ticket<G> {
         drop(state);
         drop(waiter);
         if wake_driver {
-            line.alarm.driver().wake();
+            line.alarm.wake_driver();
         }
         self.verdict.close();
         if let Ok(Ok(pass)) = self.verdict.try_recv() {

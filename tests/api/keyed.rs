@@ -1,0 +1,101 @@
+//! Keyed limits under floods of keys.
+
+use tokio::time::advance;
+use tower_cluster::limit::{Concurrency, Demand, Quota, SlidingWindow, Throttle, TokenBucket};
+
+use crate::rig::*;
+
+fn passes<'a, Q: Quota>(throttle: &Throttle<Q>, key: impl Into<tower_cluster::Key<'a>>) -> bool {
+    throttle.try_acquire(Demand::new().key(key)).is_ok()
+}
+
+#[tokio::test(start_paused = true)]
+async fn keyed_state_is_bounded() {
+    let throttle = Throttle::new(
+        TokenBucket::new(1, secs(3600))
+            .per_key()
+            .max_keys(10_000)
+            .seed(7),
+    )
+    .unwrap();
+    assert!(passes(&throttle, "exhausted"));
+    let mut admitted = 0;
+    for key in 0..1_000_000_u64 {
+        admitted += u64::from(passes(&throttle, key));
+        if key % 1000 == 0 {
+            advance(ms(100)).await;
+            assert!(!passes(&throttle, "exhausted") && throttle.status().keys <= 10_000);
+        }
+    }
+    assert_eq!(
+        (admitted, throttle.status().overflowed),
+        (9_999 + 256, 1_000_000 - 9_999)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn idle_keys_make_room_with_no_clean_up() {
+    let throttle = Throttle::new(
+        SlidingWindow::per_second(1)
+            .per_key()
+            .max_keys(3000)
+            .seed(7),
+    )
+    .unwrap();
+    for key in 0..100_000_u64 {
+        assert!(passes(&throttle, key) && !passes(&throttle, key));
+        advance(ms(1)).await;
+    }
+    assert_eq!(throttle.status().overflowed, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_leaves_the_overflow_brings_its_debt_along() {
+    let throttle = Throttle::new(TokenBucket::per_minute(1).per_key().max_keys(1)).unwrap();
+    assert!(passes(&throttle, "first"));
+    advance(secs(30)).await;
+    assert!(passes(&throttle, "second"));
+    advance(secs(30)).await;
+    assert!(!passes(&throttle, "second"));
+    assert_eq!(
+        (throttle.status().keys, throttle.status().overflowed),
+        (1, 1)
+    );
+
+    let throttle = Throttle::new(Concurrency::new(1).per_key().max_keys(1)).unwrap();
+    let [first, _second] =
+        ["first", "second"].map(|key| throttle.try_acquire(Demand::new().key(key)).unwrap());
+    drop(first);
+    assert!(!passes(&throttle, "second"));
+}
+
+#[test]
+fn calls_without_a_key_share_one_limit_unless_exempt() {
+    let quota = TokenBucket::per_minute(2).per_key();
+    let passing =
+        |throttle: Throttle<_>| (0..10).filter(|_| throttle.try_acquire(1).is_ok()).count();
+    assert_eq!(passing(Throttle::new(quota.clone()).unwrap()), 2);
+    assert_eq!(passing(Throttle::new(quota.exempt_keyless()).unwrap()), 10);
+}
+
+#[test]
+fn stacked_limits_count_by_different_keys() {
+    let (per_user, per_method) = (
+        TokenBucket::per_minute(1).per_key(),
+        TokenBucket::per_minute(2).per_key(),
+    );
+    let throttle = Throttle::new(per_user.and(per_method.key_position(1))).unwrap();
+    let calls = [
+        ("ann", "get"),
+        ("ann", "put"),
+        ("bob", "get"),
+        ("cy", "get"),
+        ("cy", "put"),
+    ];
+    let passed = calls.map(|(user, method)| {
+        throttle
+            .try_acquire(Demand::new().key(user).key(method))
+            .is_ok()
+    });
+    assert_eq!(passed, [true, false, true, false, true]);
+}

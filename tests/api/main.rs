@@ -1,0 +1,15 @@
+//! The library through its public API, on paused time and fixed seeds.
+
+mod balancing;
+mod chaos;
+mod discovery;
+mod failover;
+mod footprint;
+mod hashing;
+mod health;
+mod keyed;
+mod limiters;
+mod rig;
+mod settings;
+mod threads;
+mod waiting;
