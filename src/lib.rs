@@ -2,6 +2,8 @@
 
 pub mod balance;
 mod cluster;
+#[cfg(feature = "config")]
+pub mod config;
 mod directory;
 mod error;
 pub mod health;

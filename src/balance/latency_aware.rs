@@ -57,8 +57,8 @@ impl LatencyAware {
         let load = |of: Standing, other: Standing| (of.weight + of.in_flight * unit) * other.weight;
         let slower = |of: Standing, other: Standing| of.latency.max(other.latency * self.tolerance);
         let margin = if self.sample.is_some() { 1.25 } else { 1.0 };
-        load(rival, best) * slower(rival, best) * best.latency * margin
-            < load(best, rival) * slower(best, rival) * rival.latency
+        load(rival, best) * slower(rival, best) * rival.latency * margin
+            < load(best, rival) * slower(best, rival) * best.latency
     }
 }
 

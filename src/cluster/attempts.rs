@@ -25,6 +25,7 @@ pin_project! {
  first_is_out: bool,
         #[pin]
         timer: Option<Sleep>,
+ timer_set_for: Time,
         call: Call<S, Req>,
     }
 }
@@ -33,6 +34,8 @@ struct Call<S: ProviderService<Req>, Req> {
     shared: Arc<Shared<S, Req>>,
     plan: Plan,
     began: Time,
+    /// The clock is read again only when the timer fires.
+    now: Time,
     later: Vec<Later<S, Req>>,
     /// The request as the caller made it, from which each further attempt is copied.
     spare: Option<Req>,
@@ -82,6 +85,7 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
             shared: Arc::clone(shared),
             plan,
             began,
+            now: began,
             later: Vec::new(),
             spare,
             repeatable,
@@ -94,6 +98,7 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
         Box::pin(Self {
             first_is_out,
             timer: None,
+            timer_set_for: Time::NEVER,
             call,
         })
     }
@@ -107,8 +112,7 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
     ) -> Poll<Landing<S, Req>> {
         let mut this = self.project();
         let call = this.call;
-        // The clock is read only once the timer has fired.
-        let mut now = call.began;
+        let mut now = call.now;
         loop {
             let mut next = call.plan.deadline;
             if *this.first_is_out {
@@ -134,11 +138,8 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
             if next == Time::NEVER {
                 return Poll::Pending;
             }
-            let due = call.shared.clock.instant(next);
-            match this.timer.as_mut().as_pin_mut() {
-                Some(timer) if timer.deadline() == due => {}
-                Some(timer) => timer.reset(due),
-                None => this.timer.set(Some(tokio::time::sleep_until(due))),
+            if std::mem::replace(this.timer_set_for, next) != next {
+                this.timer.set(Some(call.shared.clock.sleep_until(next)));
             }
             if this
                 .timer
@@ -149,6 +150,7 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
                 return Poll::Pending;
             }
             now = call.shared.clock.now().max(next);
+            call.now = now;
         }
     }
 }

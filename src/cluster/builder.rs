@@ -112,6 +112,17 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
     }
 }
 
+#[cfg(feature = "config")]
+impl<S: ProviderService<Req>, Req, C> Builder<S, Req, C> {
+    pub(crate) fn take_failover(&mut self) -> Option<Failover<Req>> {
+        self.settings.failover.take()
+    }
+
+    pub(crate) fn has_limit_keys(&self) -> bool {
+        !self.settings.hooks.demand.keys.is_empty()
+    }
+}
+
 /// # Limits
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// A limit for each provider that has no [quota of its own](Description::quota). A provider

@@ -226,10 +226,8 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             now: self.turn.now,
             random: &self.shared.random,
             luck: &self.plan.luck,
-            has_room: &|index| {
-                !self.plan.tried.contains(&self.snapshot.fleet[index].id())
-                    && self.peek(index).is_ok()
-            },
+            tried: &self.plan.tried,
+            has_room: &|index| self.peek(index).is_ok(),
         };
         run(&self.snapshot.chain, context)
     }

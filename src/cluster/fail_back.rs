@@ -70,12 +70,13 @@ impl<Req, E> FailBack<Req, E> {
         result: &Result<T, Error<E>>,
         outcome: Option<Outcome>,
     ) -> bool {
+        let is_repeatable = || self.repeatable.as_ref().is_some_and(|test| test(request));
         match outcome {
+            // A call that timed out in line may have been sent in that very moment.
+            None if matches!(result, Err(Error::TimedOut)) => is_repeatable(),
             None => !matches!(result, Err(Error::Closed | Error::TooCostly)),
             Some(Outcome::NeverSent) => true,
-            Some(Outcome::ProviderFault) => {
-                self.repeatable.as_ref().is_some_and(|test| test(request))
-            }
+            Some(Outcome::ProviderFault) => is_repeatable(),
             Some(Outcome::Success | Outcome::CallerFault) => false,
         }
     }

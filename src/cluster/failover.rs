@@ -52,7 +52,7 @@ impl<Req> Failover<Req> {
             copy: Arc::new(copy),
             repeatable: None,
             retries: 2,
-            budget: Some(Budget::ratio(0.2).reserve(10)),
+            budget: Some(Budget::FOR_RETRIES),
             hedge: None,
             forks: 1,
         }
@@ -94,6 +94,11 @@ impl<Req> Failover<Req> {
     pub fn fork(mut self, providers: u32) -> Self {
         self.forks = providers;
         self
+    }
+
+    #[cfg(feature = "config")]
+    pub(crate) fn validate(self) -> Result<(), ConfigError> {
+        self.start().map(drop)
     }
 
     pub(super) fn start(self) -> Result<Repeater<Req>, ConfigError> {

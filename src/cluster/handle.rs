@@ -61,6 +61,11 @@ impl<S: ProviderService<Req>, Req> Handle<S, Req> {
         Status::of(&self.0)
     }
 
+    #[cfg(feature = "config")]
+    pub(crate) fn runtime(&self) -> &tokio::runtime::Handle {
+        &self.0.runtime
+    }
+
     async fn command(
         &self,
         command: impl FnOnce(oneshot::Sender<Result<(), ConfigError>>) -> Command<S, Req>,

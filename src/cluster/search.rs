@@ -5,11 +5,11 @@ use std::cell::{Cell, RefCell};
 
 use smallvec::SmallVec;
 
-use super::dispatch::{Dispatch, Obstacle, Reservation};
+use super::dispatch::{Dispatch, Obstacle, Reservation, WHOLE_CLUSTER};
 use crate::balance::{Candidates, Pick};
 use crate::directory::ProviderService;
 use crate::limit::Wait;
-use crate::limit::line::{Blocked, Cause, Lane};
+use crate::limit::line::{Blocked, Cause, Turn};
 use crate::provider::{InFlight, Subset};
 use crate::random::mix;
 use crate::time::Time;
@@ -58,22 +58,50 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
                 ejected: true,
             }),
         ];
-        for reach in reaches.into_iter().flatten() {
-            if let Some(result) = self.search_within(subset, reach, first.take(), call) {
-                return result;
-            }
-        }
-        let mut blocked = Blocked::on(self.resource(subset), Cause::NoProvider);
-        let probes = subset
-            .iter()
-            .map(|index| snapshot.fleet[index].vitals().circuit.admits_at());
-        blocked.until = probes
-            .filter(|&time| time > self.turn.now)
-            .min()
-            .unwrap_or(Time::NEVER);
-        if plan.is_restricted() && !plan.may_revisit {
+        let resource = self.resource(subset);
+        // Waiters for one key queue under the whole set, but it is each provider's limit that is asked.
+        let is_behind_key = Cell::new(false);
+        let queued = |asked, scope| {
+            let for_key = if scope == 0 || asked == WHOLE_CLUSTER {
+                0
+            } else {
+                self.turn.ahead(resource, scope)
+            };
+            is_behind_key.set(is_behind_key.get() || for_key > 0);
+            self.turn.ahead(asked, scope) + for_key
+        };
+        let turn = &Turn {
+            queued: self.turn.queued.map(|_| &queued as _),
+            ..*self.turn
+        };
+        let search =
+            |reach| Dispatch { turn, ..*self }.search_within(subset, reach, first.take(), call);
+        let mut blocked = match reaches.into_iter().flatten().find_map(search) {
+            Some(Ok(reservation)) => return Ok(reservation),
+            Some(Err(blocked)) => blocked,
             // A further attempt is not worth waiting for a provider to appear.
-            (blocked.until, blocked.may_wake) = (Time::NEVER, false);
+            None if plan.is_restricted() && !plan.may_revisit => {
+                return Err(Blocked {
+                    may_wake: false,
+                    ..Blocked::on(resource, Cause::NoProvider)
+                });
+            }
+            None => Blocked::on(resource, Cause::NoProvider),
+        };
+        // Each provider was told of the key's whole queue, so with several the forecast is too late.
+        blocked.may_wake |= is_behind_key.get() && subset.len() > 1;
+        if blocked.resource != WHOLE_CLUSTER
+            && snapshot
+                .fleet
+                .first()
+                .is_some_and(|any| any.vitals().ward.has_ejected())
+        {
+            let probes = subset
+                .iter()
+                .map(|index| snapshot.fleet[index].vitals().circuit.admits_at());
+            blocked.until = probes
+                .filter(|&time| time > self.turn.now)
+                .fold(blocked.until, Time::min);
         }
         Err(blocked)
     }
@@ -119,7 +147,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
                         break;
                     };
                     let (Pick::Prefer(index) | Pick::Only(index)) = pick;
-                    let ahead = self.turn.ahead(Lane::new(resource, 0));
+                    let ahead = self.turn.ahead(resource, 0);
                     if ahead > 0 && pick == Pick::Prefer(index) {
                         let everyone = Candidates {
                             filter: Some(&in_reach),
@@ -162,12 +190,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             }
             passed.borrow_mut().push(index);
         }
-        soonest.0.get().map(|blocked| {
-            Err(Blocked {
-                resource,
-                ..blocked
-            })
-        })
+        soonest.verdict(resource).map(Err)
     }
 
     /// The strategy's pick if that is a candidate, or else any candidate.
@@ -251,25 +274,40 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
 
 /// The best prospect among the providers that were found busy.
 #[derive(Default)]
-struct Soonest(Cell<Option<Blocked>>);
+struct Soonest {
+    best: Cell<Option<Blocked>>,
+    too_costly: Cell<Option<Blocked>>,
+}
 
 impl Soonest {
     fn note(&self, blocked: Blocked) {
-        self.0.set(Some(match self.0.get() {
-            Some(best) if blocked.cause == Cause::TooCostly => best,
-            Some(best) if best.cause != Cause::TooCostly => Blocked {
-                until: best.until.min(blocked.until),
-                may_wake: best.may_wake || blocked.may_wake,
-                // If its own key is spent anywhere, it must not hold up the other keys.
-                scope: best.scope.max(blocked.scope),
-                cause: if best.cause == blocked.cause {
-                    best.cause
-                } else {
-                    Cause::Limit
-                },
-                ..best
+        if blocked.cause == Cause::TooCostly {
+            return self.too_costly.set(Some(blocked));
+        }
+        let best = self.best.get().unwrap_or(blocked);
+        self.best.set(Some(Blocked {
+            may_wake: best.may_wake || blocked.may_wake,
+            // If its own key is spent anywhere, it must not hold up the other keys.
+            scope: best.scope.max(blocked.scope),
+            cause: if best.cause == blocked.cause {
+                best.cause
+            } else {
+                Cause::Limit
             },
-            _ => blocked,
+            ..if blocked.until < best.until {
+                blocked
+            } else {
+                best
+            }
         }));
+    }
+
+    /// A call that is too large for some providers waits for the soonest of the others alone,
+    /// and so holds up no call that the small ones could take.
+    fn verdict(&self, resource: u64) -> Option<Blocked> {
+        match (self.best.get(), self.too_costly.get()) {
+            (Some(best), None) => Some(Blocked { resource, ..best }),
+            (best, too_costly) => best.or(too_costly),
+        }
     }
 }

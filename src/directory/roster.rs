@@ -71,7 +71,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
         Ok(())
     }
 
-    fn check(&self, edits: &[Edit<S>]) -> Result<(), ConfigError> {
+    pub(super) fn check(&self, edits: &[Edit<S>]) -> Result<(), ConfigError> {
         let (mut added, mut size) = (HashSet::new(), self.live.len());
         for edit in edits {
             let names = edit
@@ -112,7 +112,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
                     if let Some(entry) = self.live.get(&description.name).filter(has_service) {
                         description.switch.clone_from(&entry.description.switch);
                         self.describe(description);
-                    } else if let Some(service) = contain(|| connect(&description)) {
+                    } else if let Some(service) = contain(|| connect(&mut description)) {
                         self.insert(description, service);
                     }
                 }
@@ -199,10 +199,10 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
             self.start_warm_up(entry, &new, false);
         }
         if let Some(switch) = &old.switch {
-            switch.attach(None);
+            switch.detach(presence);
         }
         match &new.switch {
-            Some(switch) => switch.attach(Some(presence)),
+            Some(switch) => switch.attach(presence),
             None => [Absence::Switch, Absence::Pause]
                 .into_iter()
                 .for_each(|absence| presence.set_up(absence)),
@@ -259,6 +259,16 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
         entries.values_mut().map(muster).unzip()
     }
 
+    /// Counts the ejections in the fleet that is about to be published, and no others.
+    pub(super) fn recount(&self, fleet: &[Provider]) {
+        self.ward.recount(
+            fleet,
+            self.leaving
+                .values()
+                .map(|entry| &*entry.endpoint.presence.vitals),
+        );
+    }
+
     /// Drops the services of those that have left, once no new call can find them.
     pub(super) fn release(&mut self) {
         let now = self.ward.clock.now();
@@ -271,8 +281,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
                 .description
                 .switch
                 .iter()
-                .for_each(|switch| switch.attach(None));
-            self.ward.discharge(&entry.endpoint.presence.vitals);
+                .for_each(|switch| switch.detach(&entry.endpoint.presence));
             self.departed.insert(name, (now, entry));
         }
         let mut forget_until = now - REMEMBERED_FOR;
@@ -315,13 +324,20 @@ impl<S, Req> Entry<S, Req> {
         {
             return;
         }
-        let old = self.limit.take().map(|(_, limiter)| limiter);
+        let old = self.limit.as_ref().map(|(_, limiter)| limiter);
         let succeed = |quota: &AnyQuota| {
             (
                 quota.clone(),
-                quota.succeed(old.as_ref(), &self.description.name, now),
+                quota.succeed(old, &self.description.name, now),
             )
         };
-        self.limit = wanted.map(succeed);
+        // Without its limit a provider is better left alone than flooded.
+        match contain(|| wanted.map(succeed)) {
+            Some(limit) => self.limit = limit,
+            None => self
+                .endpoint
+                .presence
+                .set_down(Absence::NoService, Some("its quota panicked".into())),
+        }
     }
 }

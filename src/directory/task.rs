@@ -18,9 +18,9 @@ use super::roster::Roster;
 use super::snapshot::{Board, Policy, Snapshot};
 use super::source::Source;
 use super::update::{Edit, Update};
-use crate::balance::{LoadBalance, MAX_MEMBERS};
+use crate::balance::{LoadBalance, MAX_MEMBERS, WeightedRandom};
 use crate::error::{ConfigError, ensure};
-use crate::limit::Limiter;
+use crate::limit::{AnyQuota, Limiter};
 use crate::provider::Repoll;
 use crate::route::Router;
 use crate::sync::{Lock, contain};
@@ -150,6 +150,9 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
                 Some(Command::Shutdown(done)) => {
                     self.edit(vec![Edit::RemoveAllBut(HashSet::new())]).ok();
                     (self.closed, self.source) = (true, None);
+                    // No code of the user's may stand between here and a closed snapshot.
+                    self.new_balance = Some(Arc::new(WeightedRandom::new()));
+                    (self.new_routers, self.limiter) = (Some(Vec::new()), None);
                     shutdowns.push(done);
                 }
             }
@@ -168,15 +171,19 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
 
     fn apply(&mut self, update: Update<S, Req>) -> Result<(), ConfigError> {
         ensure!(!self.closed, "the cluster has shut down");
+        let now = self.roster.ward.clock.now();
+        let succeed = |quota: Option<AnyQuota>| {
+            quota.map(|quota| quota.succeed(self.limiter.as_ref(), "", now))
+        };
+        self.roster.check(&update.edits)?;
+        let limiter = contain(|| update.limit_all.map(succeed))
+            .ok_or_else(|| ConfigError::new("the quota of limit_all panicked"))?;
         self.edit(update.edits)?;
+        self.limiter = limiter.unwrap_or(self.limiter.take());
         self.new_balance = update.balance.or(self.new_balance.take());
         self.new_routers = update.routers.or(self.new_routers.take());
         if let Some(quota) = update.limit_each {
             self.roster.common_quota = quota;
-        }
-        if let Some(quota) = update.limit_all {
-            let now = self.roster.ward.clock.now();
-            self.limiter = quota.map(|quota| quota.succeed(self.limiter.as_ref(), "", now));
         }
         Ok(())
     }
@@ -279,11 +286,11 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
 
     fn publish(&mut self, snapshot: Option<Snapshot<S, Req>>) -> Result<(), ConfigError> {
         let Some(snapshot) = snapshot else {
-            let error = "a strategy or router panicked while preparing its tables";
+            let error = "a strategy or router panicked while preparing its tables; the change waits for the next update";
             self.report(Some(error.to_owned()));
             return Err(ConfigError::new(error));
         };
-        self.roster.ward.recount(&snapshot.fleet);
+        self.roster.recount(&snapshot.fleet);
         self.board.snapshot.store(Arc::new(snapshot));
         if self.grace_ends.is_none() {
             self.roster.release();

@@ -21,7 +21,7 @@ pub struct Update<S, Req> {
     pub(crate) limit_all: Option<Option<AnyQuota>>,
 }
 
-pub(crate) type Connect<S> = Box<dyn FnMut(&Description) -> S + Send>;
+pub(crate) type Connect<S> = Box<dyn FnMut(&mut Description) -> S + Send>;
 
 pub(crate) enum Edit<S> {
     Insert(Description, S),
@@ -77,14 +77,19 @@ impl<S, Req> Update<S, Req> {
     pub fn reconcile<D: Into<Description>>(
         self,
         providers: impl IntoIterator<Item = D>,
-        connect: impl FnMut(&Description) -> S + Send + 'static,
+        mut connect: impl FnMut(&Description) -> S + Send + 'static,
     ) -> Self {
-        let providers: Vec<Description> = providers.into_iter().map(Into::into).collect();
+        let providers = providers.into_iter().map(Into::into).collect();
+        self.reconcile_by(providers, Box::new(move |description| connect(description)))
+    }
+
+    /// The same, for a transport, which adds its switch to the description as it connects.
+    pub(crate) fn reconcile_by(self, providers: Vec<Description>, connect: Connect<S>) -> Self {
         let names = providers
             .iter()
             .map(|description| Arc::clone(&description.name));
         self.edit(Edit::RemoveAllBut(names.collect()))
-            .edit(Edit::Ensure(providers, Box::new(connect)))
+            .edit(Edit::Ensure(providers, connect))
     }
 
     /// Replaces the description of the provider with that name, and keeps its service.

@@ -19,11 +19,16 @@ const MAX_RESERVE: u32 = 1_000_000;
 /// earnings of up to 1,000 calls can be saved.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
-    ratio: f64,
-    reserve: u32,
+    pub(crate) ratio: f64,
+    pub(crate) reserve: u32,
 }
 
 impl Budget {
+    pub(crate) const FOR_RETRIES: Self = Self {
+        ratio: 0.2,
+        reserve: 10,
+    };
+
     /// `ratio` extra attempts for each call, from 0 to 1, with no reserve.
     pub fn ratio(ratio: f64) -> Self {
         Self { ratio, reserve: 0 }

@@ -23,6 +23,8 @@ mod token_bucket;
 mod warm_up;
 mod window;
 
+#[cfg(feature = "config")]
+pub(crate) use self::algorithm::locked_quota;
 pub use self::algorithm::{Algorithm, Locked};
 pub use self::concurrency::Concurrency;
 pub use self::demand::Demand;

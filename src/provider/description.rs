@@ -9,7 +9,7 @@ use crate::error::{ConfigError, ensure};
 use crate::limit::{AnyQuota, Quota};
 use crate::time::CENTURY;
 
-pub(super) const TAG: &str = "tag";
+pub(super) const TAG: &str = "dubbo.tag";
 pub(super) const ZONE: &str = "zone";
 
 const MAX_NAME_BYTES: usize = 4096;
@@ -67,7 +67,7 @@ impl Description {
         self
     }
 
-    /// Its static tag, for tag routing. This is the parameter `tag`.
+    /// Its static tag, for tag routing. This is the parameter `dubbo.tag`.
     #[must_use]
     pub fn tag(self, tag: impl Into<String>) -> Self {
         self.param(TAG, tag)

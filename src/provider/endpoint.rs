@@ -4,8 +4,8 @@ use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
@@ -23,7 +23,8 @@ type MutexGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::Yield>;
 /// The alignment keeps one provider's lock off its neighbours' cache lines.
 #[repr(align(128))]
 pub(crate) struct Endpoint<S, Req> {
-    slot: Mutex<Slot<S>>,
+    slot: Mutex<Option<S>>,
+    sent: AtomicU64,
     /// The provider's own waker: a caller's would be lost when that caller went elsewhere.
     waker: Waker,
     pub(crate) presence: Arc<Presence>,
@@ -38,21 +39,17 @@ pub(crate) enum Miss {
 }
 
 /// A locked service that has just reported ready.
-pub(crate) struct Ready<'a, S>(MutexGuard<'a, Slot<S>>);
-
-struct Slot<S> {
-    service: Option<S>,
-    sent: u64,
-}
+pub(crate) struct Ready<'a, S>(MutexGuard<'a, Option<S>>, &'a AtomicU64);
 
 impl<S> Ready<'_, S> {
     /// Calls the service and counts the call. Returns `false` if it panicked.
     #[inline]
-    pub(crate) fn send<Req>(mut self, request: Req, response: &mut Option<S::Future>) -> bool
+    pub(crate) fn send<Req>(self, request: Req, response: &mut Option<S::Future>) -> bool
     where
         S: Service<Req>,
     {
-        self.0.sent += 1;
+        // The lock is held, so this needs no atomic addition.
+        self.1.store(self.1.load(Relaxed) + 1, Relaxed);
         self.send_uncounted(request, response)
     }
 
@@ -65,19 +62,18 @@ impl<S> Ready<'_, S> {
     where
         S: Service<Req>,
     {
-        contain(|| *response = self.0.service.as_mut().map(|service| service.call(request)))
-            .is_some()
+        contain(|| *response = self.0.as_mut().map(|service| service.call(request))).is_some()
     }
 }
 
 impl<S, Req> Endpoint<S, Req> {
     pub(crate) fn sent(&self) -> u64 {
-        self.slot.lock().sent
+        self.sent.load(Relaxed)
     }
 
     /// Drops the service. Calls in flight go on.
     pub(crate) fn vacate(&self) {
-        let service = self.slot.lock().service.take();
+        let service = self.slot.lock().take();
         self.presence.set_down(Absence::NoService, None);
         contain(|| drop(service));
     }
@@ -91,10 +87,8 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
     {
         let presence = Arc::new(presence);
         Arc::new_cyclic(|endpoint: &Weak<Self>| Self {
-            slot: Mutex::new(Slot {
-                service: None,
-                sent: 0,
-            }),
+            slot: Mutex::new(None),
+            sent: AtomicU64::new(0),
             waker: Waker::from(Arc::new(Repoll {
                 presence: Arc::clone(&presence),
                 endpoint: endpoint.clone(),
@@ -109,7 +103,7 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
     /// Puts `service` in place of any earlier one, and starts it on its way to ready.
     pub(crate) fn install(&self, service: S) {
         let mut slot = self.slot.lock();
-        let earlier = slot.service.replace(service);
+        let earlier = slot.replace(service);
         self.presence.set_up(Absence::NoService);
         drop(self.poll_locked(slot));
         contain(|| drop(earlier));
@@ -124,8 +118,11 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
     }
 
     #[inline(always)]
-    fn poll_locked<'a>(&'a self, mut slot: MutexGuard<'a, Slot<S>>) -> Result<Ready<'a, S>, Miss> {
-        let service = slot.service.as_mut().ok_or(Miss::Down)?;
+    fn poll_locked<'a>(
+        &'a self,
+        mut slot: MutexGuard<'a, Option<S>>,
+    ) -> Result<Ready<'a, S>, Miss> {
+        let service = slot.as_mut().ok_or(Miss::Down)?;
         let cx = &mut Context::from_waker(&self.waker);
         self.presence.before_poll();
         let readiness = contain(|| match service.poll_ready(cx) {
@@ -135,7 +132,7 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
         match readiness {
             Some(Poll::Ready(Ok(()))) => {
                 self.presence.after_poll(false);
-                Ok(Ready(slot))
+                Ok(Ready(slot, &self.sent))
             }
             Some(Poll::Pending) => {
                 self.presence.after_poll(true);
@@ -148,8 +145,8 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
 
     /// By tower's contract a service whose `poll_ready` has failed must not be used again.
     #[cold]
-    fn fail(&self, mut slot: MutexGuard<'_, Slot<S>>, cause: &dyn fmt::Display) -> Miss {
-        let service = slot.service.take();
+    fn fail(&self, mut slot: MutexGuard<'_, Option<S>>, cause: &dyn fmt::Display) -> Miss {
+        let service = slot.take();
         let cause = format!("poll_ready failed: {cause}");
         self.presence
             .set_down(Absence::NoService, Some(cause.into()));

@@ -75,8 +75,10 @@ impl History {
     pub(super) fn recent(&self, typical: &Typical, now: Time) -> Recent {
         let (kept, typical) = (self.kept(now), typical.nanos());
         let trust = kept * self.samples.get().min(1.0);
+        // A little better than the rest, so that even an exact strategy tries it again.
+        let unknown = typical * 0.75;
         Recent {
-            nanos: typical + (self.average.get() - typical) * trust,
+            nanos: unknown + (self.average.get() - unknown) * trust,
             failure_rate: self.failure_rate.get() * kept,
             typical,
         }

@@ -1,6 +1,8 @@
 //! One provider: what it says about itself, and what the cluster has learned.
 
 mod description;
+#[cfg(feature = "dubbo")]
+mod dubbo_url;
 mod endpoint;
 mod in_flight;
 mod latency;
@@ -55,6 +57,11 @@ impl Provider {
     /// Its stable identity.
     pub fn name(&self) -> &str {
         &self.description.name
+    }
+
+    /// Its name as an address.
+    pub(crate) fn host_and_port(&self) -> (&str, Option<&str>) {
+        split_address(self.name())
     }
 
     /// Its weight, before any warm-up.
@@ -121,5 +128,13 @@ impl Provider {
     #[inline]
     pub(crate) fn vitals(&self) -> &Vitals {
         &self.presence.vitals
+    }
+}
+
+/// Splits `host:port` at its last colon. An IPv6 host keeps its brackets.
+pub(crate) fn split_address(address: &str) -> (&str, Option<&str>) {
+    match address.rsplit_once(':') {
+        Some((host, port)) if !port.ends_with(']') => (host, Some(port)),
+        _ => (address, None),
     }
 }

@@ -84,7 +84,7 @@ impl Subset {
 
     /// Turns 64 random bits into a member, by weight; `None` if there are none.
     #[inline]
-    pub(crate) fn draw(&self, bits: u64) -> Option<usize> {
+    pub fn draw(&self, bits: u64) -> Option<usize> {
         let column = self
             .columns
             .get((((bits >> 32) * self.columns.len() as u64) >> 32) as usize)?;

@@ -66,9 +66,16 @@ impl DownSwitch {
         }
     }
 
-    /// Connects the switch to a provider, or with `None` disconnects it.
-    pub(crate) fn attach(&self, provider: Option<&Arc<Presence>>) {
-        self.change(|state| state.provider = provider.map(Arc::downgrade).unwrap_or_default());
+    pub(crate) fn attach(&self, provider: &Arc<Presence>) {
+        self.change(|state| state.provider = Arc::downgrade(provider));
+    }
+
+    /// Lets go of `provider`, unless the switch has moved on to another.
+    pub(crate) fn detach(&self, provider: &Arc<Presence>) {
+        let mut state = self.0.locked();
+        if state.provider.as_ptr() == Arc::as_ptr(provider) {
+            state.provider = Weak::new();
+        }
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

@@ -74,8 +74,14 @@ impl Ward {
     }
 
     /// Counts the ejections in a new fleet, and lifts those that are over its cap.
-    pub(crate) fn recount(&self, fleet: &[Provider]) {
+    pub(crate) fn recount<'a>(
+        &self,
+        fleet: &[Provider],
+        leaving: impl Iterator<Item = &'a Vitals>,
+    ) {
         let mut ejections = self.ejections.locked();
+        // Their late failures must not use up the cap.
+        leaving.for_each(|vitals| vitals.counted.store(false, Relaxed));
         let serving = fleet
             .iter()
             .filter(|provider| provider.weight() > 0)
@@ -96,9 +102,8 @@ impl Ward {
         }
     }
 
-    /// Keeps the late failures of a provider that has left from using up the cap.
-    pub(crate) fn discharge(&self, vitals: &Vitals) {
-        vitals.counted.store(false, Relaxed);
+    pub(crate) fn has_ejected(&self) -> bool {
+        self.ejections.locked().count > 0
     }
 
     #[cold]

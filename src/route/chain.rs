@@ -95,7 +95,16 @@ impl<Req> Chain<Req> {
             }
             rules.push(rule);
         }
-        Explanation { rules, providers }
+        let skipped = self
+            .routers
+            .iter()
+            .flat_map(|router| router.describe_skipped(request))
+            .collect();
+        Explanation {
+            rules,
+            skipped,
+            providers,
+        }
     }
 
     #[inline]
@@ -167,6 +176,8 @@ pub(crate) struct Context<'a> {
     pub(crate) random: &'a Random,
     /// The call's luck, drawn when first needed and then kept for all of its tries.
     pub(crate) luck: &'a Cell<Option<u64>>,
+    /// The ids of the providers that it has been to.
+    pub(crate) tried: &'a [u64],
     pub(crate) has_room: &'a dyn Fn(usize) -> bool,
 }
 
@@ -227,6 +238,14 @@ impl<'a, Req> Route<'a, Req> {
             .is_some_and(|provider| provider.is_up(self.context.now))
     }
 
+    /// Whether an earlier attempt of this call went to the provider at `index`.
+    pub fn has_tried(&self, index: usize) -> bool {
+        self.context
+            .fleet
+            .get(index)
+            .is_some_and(|provider| self.context.tried.contains(&provider.id()))
+    }
+
     /// Whether the provider at `index` is up and could take this call now.
     pub fn has_room(&self, index: usize) -> bool {
         self.is_up(index) && (self.context.has_room)(index)
@@ -245,6 +264,8 @@ impl<Req> fmt::Debug for Route<'_, Req> {
 pub struct Explanation {
     /// The rules that applied, in order. A provider that stays was kept by all of them.
     pub rules: Vec<String>,
+    /// The rules that did not apply, each with the reason.
+    pub skipped: Vec<String>,
     /// Each provider's name, with the rule that dropped it, if one did.
     pub providers: Vec<(String, Option<String>)>,
 }
@@ -264,6 +285,9 @@ impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for rule in &self.rules {
             writeln!(f, "applied {rule}")?;
+        }
+        for rule in &self.skipped {
+            writeln!(f, "skipped {rule}")?;
         }
         for (name, dropped_by) in &self.providers {
             match dropped_by {

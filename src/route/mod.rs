@@ -1,15 +1,30 @@
 //! Which providers may take a call, decided before a strategy picks one.
 
 mod chain;
+mod condition;
+mod invocation;
 mod provider_set;
+mod spill;
+mod split;
+mod tags;
 
 use std::sync::Arc;
 
 pub(crate) use self::chain::{Chain, Context};
 pub use self::chain::{Explanation, Route};
+#[cfg(feature = "config")]
+pub(crate) use self::condition::holds_for_provider;
+pub use self::condition::{Condition, Conditions, Term};
+pub use self::invocation::Invocation;
 pub use self::provider_set::ProviderSet;
+pub use self::spill::{Tiers, Zones};
+pub use self::split::Split;
+pub use self::tags::Tags;
 use crate::error::ConfigError;
 use crate::provider::Provider;
+
+/// A user's test of a provider.
+type ProviderTest = Arc<dyn Fn(&Provider) -> bool + Send + Sync>;
 
 /// A routing rule. Each router sees the providers that the ones before it kept.
 ///
@@ -59,5 +74,10 @@ pub trait Router<Req>: Send + Sync {
     /// Names the rule behind `class`, for [`Cluster::explain`](crate::Cluster::explain).
     fn describe(&self, _class: u64) -> String {
         std::any::type_name::<Self>().to_owned()
+    }
+
+    /// Names the rules that pass `request` by, each with the reason, for the same.
+    fn describe_skipped(&self, _request: &Req) -> Vec<String> {
+        Vec::new()
     }
 }

@@ -46,12 +46,28 @@ impl ProviderSet {
         }
     }
 
-    /// Whether the two have a provider in common.
-    pub fn overlaps(&self, other: &Self) -> bool {
+    fn overlaps(&self, other: &Self) -> bool {
         self.0
             .iter()
             .zip(&other.0)
             .any(|(own, other)| own & other != 0)
+    }
+
+    /// Keeps only what `other` holds too, unless that would be nothing. Returns whether it did.
+    pub fn prefer(&mut self, other: &Self) -> bool {
+        let overlaps = self.overlaps(other);
+        if overlaps {
+            self.intersect(other);
+        }
+        overlaps
+    }
+
+    /// Removes what `other` holds.
+    pub fn subtract(&mut self, other: &Self) {
+        self.0
+            .iter_mut()
+            .zip(&other.0)
+            .for_each(|(own, other)| *own &= !other);
     }
 
     /// Keeps only what `other` holds too.

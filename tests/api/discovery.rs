@@ -9,8 +9,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tower::discover::Change;
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_cluster::balance::{LeastActive, RoundRobin};
-use tower_cluster::limit::TokenBucket;
-use tower_cluster::{Description, DownSwitch, ProviderState, Update};
+use tower_cluster::limit::{Quota, TokenBucket};
+use tower_cluster::{ConfigError, Description, DownSwitch, ProviderState, Time, Update};
 
 use crate::rig::*;
 
@@ -375,7 +375,7 @@ async fn dropping_the_last_handle_ends_the_tasks_and_drops_the_services() {
 async fn shutdown_stops_admitting_and_waits_for_calls_in_flight() {
     let [a] = nodes();
     let cluster = builder()
-        .limit_each(TokenBucket::per_second(4).burst(1))
+        .limit_all(TokenBucket::per_second(4).burst(1))
         .list([a.takes(secs(3)).entry()])
         .unwrap();
     let (running, waiting) = (tokio::spawn(call(&cluster, job())), call(&cluster, job()));
@@ -449,4 +449,50 @@ async fn boxed_services_work_inside_a_spawned_task() {
         cluster.call(()).await.unwrap()
     });
     assert_eq!(task.await.unwrap(), 7);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_switch_can_move_to_another_provider() {
+    let ([a, b], switch) = (nodes(), DownSwitch::new());
+    let switched = |node: &Node| [node.described(|description| description.switch(switch.clone()))];
+    let cluster = builder().list(switched(&a)).unwrap();
+    cluster.handle().replace(switched(&b)).await.unwrap();
+    switch.down("gone");
+    assert_eq!(status(&cluster, "b").state, ProviderState::Down);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_that_panics_costs_only_its_own_provider() {
+    #[derive(Debug)]
+    struct Faulty;
+    impl Quota for Faulty {
+        type Limiter = <TokenBucket as Quota>::Limiter;
+
+        fn validate(&self) -> Result<(), ConfigError> {
+            Ok(())
+        }
+
+        fn limiter(&self, _: &str, _: Time) -> Self::Limiter {
+            quiet_panic()
+        }
+
+        fn retune(&self, _: &Self::Limiter, _: Time) -> bool {
+            false
+        }
+    }
+    let [a, b] = nodes();
+    let cluster = builder().list([a.entry()]).unwrap();
+    cluster
+        .handle()
+        .insert(Description::new("b").quota(Faulty), b.link())
+        .await
+        .unwrap();
+    assert!(
+        cluster
+            .handle()
+            .apply(Update::new().remove("a").limit_all(Faulty))
+            .await
+            .is_err()
+    );
+    assert_eq!(in_turn(&cluster, 20).await.of("a"), 20);
 }

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 use tower::ServiceExt;
 use tower_cluster::balance::RoundRobin;
 use tower_cluster::health::Budget;
-use tower_cluster::limit::TokenBucket;
+use tower_cluster::limit::{Concurrency, TokenBucket};
 use tower_cluster::{Delivery, FailBack, Failover, Hedge, ProviderState};
 
 use crate::rig::*;
@@ -341,4 +341,36 @@ async fn fail_back_queues_what_it_may_repeat_and_reports_what_it_gives_up() {
         (8, 0, 1)
     );
     assert_eq!(send(5, false).await, Ok(Delivery::Answered("a".to_owned())));
+}
+
+#[cfg(feature = "quanta")]
+#[tokio::test]
+async fn timeouts_fire_on_the_quanta_clock() {
+    let [a] = nodes();
+    let cluster = builder()
+        .clock(tower_cluster::Clock::quanta())
+        .timeout(ms(20))
+        .list([a.takes(secs(20)).entry()])
+        .unwrap();
+    assert_eq!(call(&cluster, job()).await, Err(Error::TimedOut));
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_overload_calls_are_sent_while_they_can_still_be_answered() {
+    for builder in [
+        builder().limit_each(TokenBucket::per_second(100).burst(1)),
+        builder().limit_each(Concurrency::new(5)),
+    ] {
+        let [a] = nodes();
+        let cluster = builder
+            .timeout(ms(200))
+            .list([a.takes(ms(50)).entry()])
+            .unwrap();
+        let served = paced(&cluster, ms(5), 2000).await;
+        assert!(
+            served.of("a") >= 1000 && a.calls() <= served.of("a") + 5,
+            "{served:?} of {}",
+            a.calls()
+        );
+    }
 }

@@ -49,7 +49,8 @@ fn by_number() -> ConsistentHash<u64> {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_finds_a_provider_allocates_and_spawns_nothing() {
-    let strategies: [fn(Builder<Echo, u64>) -> Builder<Echo, u64>; 6] = [
+    type Setting = fn(Builder<Echo, u64>) -> Builder<Echo, u64>;
+    let strategies: [Setting; 6] = [
         |builder| builder,
         |builder| builder.balance(WeightedRandom::new()),
         |builder| builder.balance(LeastActive::new()),

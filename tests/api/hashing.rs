@@ -119,7 +119,7 @@ proptest! {
 fn placement_is_pinned() {
     let fingerprint = |ring: &Ring| {
         let owners: String = (0..10_000)
-            .map(|user| ring.owner(&format!("user:{user}")).unwrap())
+            .map(|user| ring.owner(format!("user:{user}")).unwrap())
             .collect();
         (owners[..24].to_owned(), xxh3_64(owners.as_bytes()))
     };
@@ -212,7 +212,7 @@ async fn a_cluster_and_a_ring_agree_and_keyless_calls_spread() {
             .await
             .iter()
             .zip(0..)
-            .all(|(owner, key)| ring.owner(&key.to_string()) == Some(owner))
+            .all(|(owner, key)| ring.owner(key.to_string()) == Some(owner))
     );
     let served: Tally = replies(&cluster, vec![job(); 900])
         .await

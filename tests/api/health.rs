@@ -4,7 +4,7 @@ use tokio::time::sleep;
 use tower::{Layer, Service, ServiceExt};
 use tower_cluster::balance::RoundRobin;
 use tower_cluster::health::{Breaker, BreakerLayer};
-use tower_cluster::limit::{Quota, TokenBucket};
+use tower_cluster::limit::{Concurrency, Quota, TokenBucket};
 use tower_cluster::{InFlight, Outcome, ProviderState};
 
 use crate::rig::*;
@@ -245,4 +245,21 @@ async fn the_breaker_is_also_a_layer() {
     sleep(secs(20)).await;
     a.set(Mode::Healthy);
     assert!(next().await.await.is_ok() && next().await.await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_a_cool_down_wakes_a_waiter() {
+    let fleet @ [a, _] = &nodes();
+    let cluster = in_rotation(
+        builder().limit_each(Concurrency::new(1)).max_wait(secs(30)),
+        fleet,
+    );
+    a.set(BROKEN);
+    in_turn(&cluster, 10).await;
+    a.set(Mode::Healthy);
+    let _held = call(&cluster, job());
+    assert_eq!(
+        timed(call(&cluster, job())).await,
+        (Ok("a".to_owned()), secs(10))
+    );
 }

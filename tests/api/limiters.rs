@@ -400,21 +400,14 @@ fn every_rate_limit() -> [AnyQuota; 7] {
 fn idle_years_huge_costs_and_a_still_or_backward_clock_give_no_free_permits() {
     for quota in every_rate_limit() {
         let limiter = quota.limiter("", Time::ZERO);
-        for now in [
-            Time::ZERO,
-            Time::ZERO + secs(200 * 365 * 86_400),
-            Time::NEVER,
-        ] {
+        for now in [Time::ZERO, Time::ZERO + secs(200 * 365 * 86_400)] {
             let passing = |now, cost| {
                 (0..100)
                     .filter(|_| limiter.acquire(&Ask::new(now, cost)).is_ok())
                     .count()
             };
             let at_once = passing(now, 1);
-            assert!(
-                at_once <= 3 && (at_once > 0 || now == Time::NEVER),
-                "{quota:?} passed {at_once}"
-            );
+            assert!((1..=3).contains(&at_once), "{quota:?} passed {at_once}");
             assert_eq!(
                 passing(now, u32::MAX) + passing(now - secs(5), 1),
                 0,

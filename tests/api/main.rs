@@ -2,6 +2,8 @@
 
 mod balancing;
 mod chaos;
+#[cfg(feature = "config")]
+mod config;
 mod discovery;
 mod failover;
 mod footprint;
@@ -10,6 +12,7 @@ mod health;
 mod keyed;
 mod limiters;
 mod rig;
+mod routing;
 mod settings;
 mod threads;
 mod waiting;

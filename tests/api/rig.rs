@@ -12,6 +12,7 @@ use tower::{Service, ServiceExt};
 use tower_cluster::balance::{
     ConsistentHash, LatencyAware, LeastActive, RingLayout, RoundRobin, WeightedRandom,
 };
+use tower_cluster::route::Invocation;
 use tower_cluster::{Description, Outcome, ProviderStatus};
 
 pub type Cluster = tower_cluster::Cluster<Link, Job>;
@@ -34,6 +35,37 @@ pub struct Job {
     pub safe: bool,
     pub priority: u8,
     pub extra_cost: u32,
+    pub method: &'static str,
+    pub attachments: Vec<(&'static str, String)>,
+}
+
+/// A job's key serves as its first argument.
+impl Invocation for Job {
+    fn method(&self) -> &str {
+        self.method
+    }
+
+    fn argument(&self, index: usize) -> Option<std::borrow::Cow<'_, str>> {
+        self.key.as_deref().filter(|_| index == 0).map(Into::into)
+    }
+
+    fn attachment(&self, key: &str) -> Option<&str> {
+        self.attachments
+            .iter()
+            .find(|(name, _)| *name == key)
+            .map(|(_, value)| value.as_str())
+    }
+}
+
+pub fn calling(method: &'static str) -> Job {
+    Job { method, ..job() }
+}
+
+pub fn with(key: &'static str, value: impl ToString) -> Job {
+    Job {
+        attachments: vec![(key, value.to_string())],
+        ..job()
+    }
 }
 
 pub fn job() -> Job {
@@ -342,6 +374,13 @@ pub async fn open_loop(
         replies.push(call.await.unwrap());
     }
     replies
+}
+
+pub async fn repeated(cluster: &Cluster, job: Job, count: usize) -> Tally {
+    replies(cluster, vec![job; count])
+        .await
+        .into_iter()
+        .collect()
 }
 
 pub async fn paced(cluster: &Cluster, gap: Duration, count: usize) -> Tally {

@@ -88,7 +88,7 @@ async fn calls_racing_churn_overspend_no_token_and_are_not_refused_while_one_is_
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn providers_that_are_often_not_ready_lose_no_wake_up() {
     let provider = || {
-        let yielding = async |()| Ok::<_, Fault>(tokio::task::yield_now().await);
+        let yielding = |()| futures_util::FutureExt::map(tokio::task::yield_now(), Ok::<_, Fault>);
         tower::ServiceBuilder::new()
             .concurrency_limit(1)
             .service_fn(yielding)

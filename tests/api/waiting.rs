@@ -139,6 +139,7 @@ async fn cheap_calls_do_not_starve_a_costly_waiter() {
         builder().limit_each(bucket),
         builder().limit_all(bucket),
         builder().balance(by_key()).limit_each(bucket),
+        builder().limit_each(bucket.per_key()),
     ] {
         let cluster = builder.list(entries(&nodes::<1>())).unwrap();
         let costing = |cost: u32| {
@@ -151,7 +152,10 @@ async fn cheap_calls_do_not_starve_a_costly_waiter() {
             )
         };
         costing(10).await.unwrap();
-        let (costly, _) = tokio::join!(timed(costing(10)), paced(&cluster, ms(5), 40));
+        let (costly, _) = tokio::join!(
+            timed(costing(10)),
+            open_loop(&cluster, ms(5), vec![keyed("k"); 40])
+        );
         assert_eq!(costly, (Ok("a".to_owned()), ms(100)));
         assert_eq!(timed(costing(11)).await, (Err(Error::TooCostly), ms(0)));
     }
@@ -420,5 +424,28 @@ async fn one_limit_of_a_stack_can_refuse_while_the_other_delays() {
             (refused, ms(0)),
             (Ok("a".to_owned()), ms(10))
         ]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_too_large_for_one_provider_leaves_that_one_to_others() {
+    let [a, b] = nodes();
+    let sized =
+        |node: &Node, burst| node.described(|d| d.quota(TokenBucket::per_second(25).burst(burst)));
+    let cluster = builder().list([sized(&a, 10), sized(&b, 5)]).unwrap();
+    let large = || {
+        call(
+            &cluster,
+            Job {
+                extra_cost: 9,
+                ..job()
+            },
+        )
+    };
+    large().await.unwrap();
+    let (waited, small) = tokio::join!(timed(large()), timed(paced(&cluster, ms(40), 9)));
+    assert_eq!(
+        (waited, small.0.of("b"), small.1),
+        ((Ok("a".to_owned()), ms(400)), 9, ms(360))
     );
 }

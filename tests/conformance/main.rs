@@ -2,6 +2,8 @@
 //! They are read from `$VECTORS_DIR`, by default `tests/vectors`.
 
 mod dubbo_balancing;
+#[cfg(feature = "config")]
+mod dubbo_routing;
 mod sentinel_flow;
 
 use std::convert::Infallible;

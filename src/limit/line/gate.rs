@@ -37,8 +37,8 @@ pub(crate) struct Turn<'a> {
     /// When the permit counts as taken: before `now` for a waiter whose timer fired late.
     pub(crate) date: Time,
     pub(crate) waker: Option<&'a Waker>,
-    /// For a newcomer: the cost that waits in a lane and goes before it.
-    pub(crate) queued: Option<&'a dyn Fn(Lane) -> u64>,
+    /// For a newcomer: the cost that waits for a resource and scope, and goes before it.
+    pub(crate) queued: Option<&'a dyn Fn(u64, u64) -> u64>,
 }
 
 impl<'a> Turn<'a> {
@@ -53,8 +53,8 @@ impl<'a> Turn<'a> {
     }
 
     #[inline]
-    pub(crate) fn ahead(&self, lane: Lane) -> u64 {
-        self.queued.map_or(0, |queued| queued(lane))
+    pub(crate) fn ahead(&self, resource: u64, scope: u64) -> u64 {
+        self.ahead_in(resource)(scope)
     }
 
     /// Takes `demand` from a limiter whose waiters queue under `resource`.
@@ -89,7 +89,7 @@ impl<'a> Turn<'a> {
     #[inline(always)]
     fn ahead_in(&self, resource: u64) -> impl Fn(u64) -> u64 + use<'a> {
         let queued = self.queued;
-        move |scope| queued.map_or(0, |queued| queued(Lane::new(resource, scope)))
+        move |scope| queued.map_or(0, |queued| queued(resource, scope))
     }
 
     #[inline(always)]
@@ -106,7 +106,7 @@ impl<'a> Turn<'a> {
 
 /// The calls that wait for the same thing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Lane(pub(super) u64);
+pub(super) struct Lane(pub(super) u64);
 
 impl Lane {
     pub(crate) fn new(resource: u64, scope: u64) -> Self {
@@ -173,7 +173,7 @@ impl Blocked {
         }
     }
 
-    pub(crate) fn lane(&self) -> Lane {
+    pub(super) fn lane(&self) -> Lane {
         Lane::new(self.resource, self.scope)
     }
 

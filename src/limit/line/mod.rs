@@ -20,7 +20,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use self::alarm::Alarm;
-pub(crate) use self::gate::{Blocked, Cause, Gate, Lane, Turn};
+use self::gate::Lane;
+pub(crate) use self::gate::{Blocked, Cause, Gate, Turn};
 use self::queues::{Queues, Waiter};
 use self::serve::{Departures, Round};
 pub(crate) use self::ticket::Ticket;
@@ -180,8 +181,16 @@ impl<G: Gate> Line<G> {
         });
         let expires = now + self.bounds.max_wait;
         let deadline = terms.deadline.min(expires);
+        let stale = now.plus_nanos(terms.deadline.nanos_since(now) / 2);
+        let last_chance = |lane| {
+            if queues.lane(lane).is_some() {
+                deadline.min(stale)
+            } else {
+                deadline
+            }
+        };
         let blocked = match verdict {
-            Err(blocked) if blocked.is_worth_waiting(now, deadline) => blocked,
+            Err(blocked) if blocked.is_worth_waiting(now, last_chance(blocked.lane())) => blocked,
             verdict => return Entry::Decided(verdict),
         };
         if let Some(last) = self.last_if_full(queues, blocked.lane()) {
@@ -205,6 +214,7 @@ impl<G: Gate> Line<G> {
             priority: terms.priority,
             joined: now,
             deadline,
+            stale,
             expires,
             blocked,
         };
@@ -302,9 +312,9 @@ fn newcomer_turn<G: Gate, T>(
     now: Time,
     ask: impl FnOnce(&Turn<'_>) -> T,
 ) -> T {
-    let queued = |lane| {
+    let queued = |resource, scope| {
         queues
-            .lane(lane)
+            .lane(Lane::new(resource, scope))
             .map_or(0, |lane| lane.cost_ahead(priority))
     };
     ask(&Turn {

@@ -22,6 +22,9 @@ pub(super) struct Waiter<G: Gate> {
     pub(super) joined: Time,
     /// The last moment at which a permit is of use.
     pub(super) deadline: Time,
+    /// When half of its caller's time is gone. After that it yields to those behind it, or a full
+    /// line would send every call too late to be answered.
+    pub(super) stale: Time,
     /// When the line gives up on it. This rises with `number`, so no sorting is needed.
     pub(super) expires: Time,
     pub(super) blocked: Blocked,

@@ -81,9 +81,22 @@ impl<G: Gate> Round<'_, G> {
     /// Tries a lane's first waiter. Returns the date at which to try the lane again in this round.
     fn try_first(&mut self, lane: Lane, date: Time, moved: &mut BTreeSet<u64>) -> Option<Time> {
         let now = self.now;
-        let slot = self.queues.lane(lane)?.first()?;
+        let (slot, is_alone) = self
+            .queues
+            .lane(lane)
+            .and_then(|lane| Some((lane.first()?, lane.len() == 1)))?;
         let waiter = &mut self.queues.waiters[slot];
         let date = date.max(waiter.joined).max(now - MAX_LATENESS).min(now);
+        if date
+            > waiter
+                .deadline
+                .min(if is_alone { Time::NEVER } else { waiter.stale })
+        {
+            let waiter = self.queues.remove(slot);
+            let verdict = Err(waiter.blocked);
+            self.departures.push((waiter, verdict));
+            return Some(date);
+        }
         let turn = Turn {
             date,
             waker: Some(self.alarm.waker_of(lane)),

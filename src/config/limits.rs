@@ -1,0 +1,364 @@
+//! The `limits` section, and quotas wherever they appear.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer};
+
+use super::providers::ProviderList;
+use super::sentinel::SentinelRules;
+use super::set;
+use super::text::{Files, Format};
+use super::value::{KeySource, Rate, ShortOrLong, Span, ensure_used};
+use crate::cluster::Builder;
+use crate::directory::{ProviderService, Update};
+use crate::error::{ConfigError, ensure};
+use crate::limit::line::Bounds;
+use crate::limit::{
+    Algorithm, AnyQuota, Concurrency, FixedWindow, Keyed, LeakyBucket, Quota, SlidingWindow,
+    TokenBucket, WarmUp,
+};
+use crate::route::Invocation;
+
+const MAX_STACK: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct LimitsConfig {
+    each: Option<QuotaConfig>,
+    all: Option<QuotaConfig>,
+    sentinel: Option<PathBuf>,
+    #[serde(skip)]
+    sentinel_rules: Option<SentinelRules>,
+    max_wait: Option<Span>,
+    max_waiting: Option<usize>,
+    cost: Option<KeySource>,
+    priority: Option<KeySource>,
+}
+
+impl LimitsConfig {
+    pub(super) fn resolve(&mut self, folder: &Path, files: &mut Files) -> Result<(), ConfigError> {
+        let load = |path| files.load::<SentinelRules>(&folder.join(path), Some(Format::Json));
+        self.sentinel_rules = self.sentinel.as_ref().map(load).transpose()?;
+        let allowed = self
+            .max_wait
+            .map_or(Bounds::default().max_wait, |span| span.0);
+        let needed = self
+            .sentinel_rules
+            .as_ref()
+            .map(SentinelRules::longest_wait)
+            .unwrap_or_default();
+        ensure!(
+            needed <= allowed,
+            "a Sentinel rule's maxQueueingTimeMs is {needed:?}, so limits.max_wait must be at least that"
+        );
+        Ok(())
+    }
+
+    /// Every key that some quota counts by. A key's place here is its position in a call's demand.
+    pub(super) fn keys(&self, providers: &ProviderList) -> Vec<KeySource> {
+        let quotas = self.each.iter().chain(&self.all).chain(providers.quotas());
+        let mut keys: BTreeSet<_> = quotas
+            .flat_map(|quota| &quota.0)
+            .filter_map(|limit| limit.per_key.clone())
+            .collect();
+        // The method sorts first, which is where Sentinel's rules look for it.
+        keys.extend(self.sentinel.iter().map(|_| KeySource::Method));
+        keys.into_iter().collect()
+    }
+
+    /// The settings that a running cluster cannot change.
+    pub(super) fn fixed(&self, providers: &ProviderList) -> [(&'static str, String); 3] {
+        [
+            (
+                "limits.max_wait or limits.max_waiting",
+                format!("{:?}", (self.max_wait, self.max_waiting)),
+            ),
+            (
+                "limits.cost or limits.priority",
+                format!("{:?}", (&self.cost, &self.priority)),
+            ),
+            (
+                "the set of keys that limits count by",
+                format!("{:?}", self.keys(providers)),
+            ),
+        ]
+    }
+
+    pub(super) fn update<S, Req>(
+        &self,
+        providers: &ProviderList,
+        mut update: Update<S, Req>,
+    ) -> Update<S, Req> {
+        let keys = self.keys(providers);
+        let all = self.all.iter().map(|quota| quota.keyed_by(&keys));
+        update.limit_all = Some(stack(
+            all.chain(self.sentinel_rules.iter().map(SentinelRules::quota)),
+        ));
+        update.limit_each = Some(self.each.as_ref().map(|quota| quota.keyed_by(&keys)));
+        update
+    }
+
+    pub(super) fn configure<
+        S: ProviderService<Req> + 'static,
+        Req: Invocation + Send + 'static,
+        C,
+    >(
+        &self,
+        providers: &ProviderList,
+        mut builder: Builder<S, Req, C>,
+    ) -> Result<Builder<S, Req, C>, ConfigError> {
+        let keys = self.keys(providers);
+        ensure!(
+            keys.is_empty() || !builder.has_limit_keys(),
+            "call `configure` before `limit_key`, whose keys follow the file's"
+        );
+        builder = keys
+            .iter()
+            .fold(builder, |builder, key| builder.limit_key(key.reader()));
+        builder = set(builder, self.max_wait, |builder, span| {
+            builder.max_wait(span.0)
+        });
+        builder = set(builder, self.max_waiting, Builder::max_waiting);
+        // A cost of 0 would be a way round the limit for anyone who can set a header.
+        let cost = self.cost.as_ref().map(KeySource::number::<Req, u32>);
+        builder = set(builder, cost, |builder, read| {
+            builder.cost(move |call| read(call).unwrap_or(1).max(1))
+        });
+        let priority = self.priority.as_ref().map(KeySource::number::<Req, u8>);
+        Ok(set(builder, priority, |builder, read| {
+            builder.priority(move |call| read(call).unwrap_or(0))
+        }))
+    }
+}
+
+pub(super) fn stack(quotas: impl Iterator<Item = AnyQuota>) -> Option<AnyQuota> {
+    quotas.reduce(|first, second| AnyQuota::new(first.and(second)))
+}
+
+/// A quota as a file gives it: a rate such as `"100/s"`, a table, or a list of limits to stack.
+#[derive(Clone, Debug, PartialEq)]
+pub struct QuotaConfig(Vec<Limit>);
+
+impl QuotaConfig {
+    /// The quota. Those of its limits that are `per_key` count by a call's first key.
+    pub fn quota(&self) -> AnyQuota {
+        self.keyed_by(&[])
+    }
+
+    pub(super) fn keyed_by(&self, keys: &[KeySource]) -> AnyQuota {
+        stack(self.0.iter().map(|limit| limit.quota(keys)))
+            .unwrap_or_else(super::sentinel::unlimited)
+    }
+}
+
+impl FromStr for QuotaConfig {
+    type Err = ConfigError;
+
+    fn from_str(rate: &str) -> Result<Self, ConfigError> {
+        Limit {
+            rate: Some(rate.parse()?),
+            ..Limit::default()
+        }
+        .try_into()
+    }
+}
+
+impl TryFrom<Limit> for QuotaConfig {
+    type Error = ConfigError;
+
+    fn try_from(limit: Limit) -> Result<Self, ConfigError> {
+        limit.check().map(|()| Self(vec![limit]))
+    }
+}
+
+impl<'de> Deserialize<'de> for QuotaConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Stack;
+        impl<'de> serde::de::Visitor<'de> for Stack {
+            type Value = QuotaConfig;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(r#"a rate such as "100/s", a table, or a list of those"#)
+            }
+
+            fn visit_str<E: serde::de::Error>(self, rate: &str) -> Result<QuotaConfig, E> {
+                rate.parse().map_err(E::custom)
+            }
+
+            fn visit_map<A: serde::de::MapAccess<'de>>(
+                self,
+                table: A,
+            ) -> Result<QuotaConfig, A::Error> {
+                ShortOrLong::<QuotaConfig, Limit>::expecting("").visit_map(table)
+            }
+
+            fn visit_seq<A: serde::de::SeqAccess<'de>>(
+                self,
+                mut list: A,
+            ) -> Result<QuotaConfig, A::Error> {
+                let mut limits = Vec::new();
+                while let Some(QuotaConfig(more)) = list.next_element()? {
+                    limits.extend(more);
+                    if limits.len() > MAX_STACK {
+                        return Err(serde::de::Error::custom(format_args!(
+                            "at most {MAX_STACK} limits can be stacked"
+                        )));
+                    }
+                }
+                Ok(QuotaConfig(limits))
+            }
+        }
+        deserializer.deserialize_any(Stack)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Limit {
+    algorithm: Kind,
+    rate: Option<Rate>,
+    burst: Option<u32>,
+    buckets: Option<u32>,
+    period: Option<Span>,
+    paced: bool,
+    in_flight: Option<u32>,
+    per_key: Option<KeySource>,
+    except: BTreeMap<String, QuotaConfig>,
+    max_keys: Option<usize>,
+    exempt_keyless: bool,
+    reserve: Option<f64>,
+    reserve_for: Option<u8>,
+    refuse_after: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Kind {
+    #[default]
+    TokenBucket,
+    LeakyBucket,
+    FixedWindow,
+    SlidingWindow,
+    WarmUp,
+    Concurrency,
+}
+
+impl Limit {
+    fn check(&self) -> Result<(), ConfigError> {
+        let (kind, is_keyed) = (self.algorithm, self.per_key.is_some());
+        ensure_used(
+            "this algorithm",
+            &[
+                ("rate", self.rate.is_some(), kind != Kind::Concurrency),
+                (
+                    "in_flight",
+                    self.in_flight.is_some(),
+                    kind == Kind::Concurrency,
+                ),
+                ("burst", self.burst.is_some(), kind == Kind::TokenBucket),
+                (
+                    "buckets",
+                    self.buckets.is_some(),
+                    matches!(kind, Kind::SlidingWindow | Kind::WarmUp),
+                ),
+                ("period", self.period.is_some(), kind == Kind::WarmUp),
+                ("paced", self.paced, kind == Kind::WarmUp),
+            ],
+        )?;
+        ensure_used(
+            "a limit without `per_key`",
+            &[
+                ("except", !self.except.is_empty(), is_keyed),
+                ("max_keys", self.max_keys.is_some(), is_keyed),
+                ("exempt_keyless", self.exempt_keyless, is_keyed),
+            ],
+        )?;
+        ensure_used(
+            "a limit without `reserve`",
+            &[(
+                "reserve_for",
+                self.reserve_for.is_some(),
+                self.reserve.is_some(),
+            )],
+        )?;
+        ensure!(
+            self.rate.is_some() || self.in_flight.is_some(),
+            "a limit needs a `rate`, or `in_flight` for concurrency"
+        );
+        let counted = match (kind, self.rate) {
+            (Kind::FixedWindow | Kind::SlidingWindow, Some(rate)) => rate.count,
+            (Kind::WarmUp, Some(rate)) => rate.per_second(),
+            _ => 1.0,
+        };
+        ensure!(
+            counted.fract() == 0.0 && counted <= u32::MAX.into(),
+            "a window counts whole permits, and a warm-up whole permits a second, not {counted}"
+        );
+        self.quota(&[]).validate()
+    }
+
+    fn quota(&self, keys: &[KeySource]) -> AnyQuota {
+        let rate @ Rate { count, period } = self.rate.unwrap_or(Rate {
+            count: 0.0,
+            period: Default::default(),
+        });
+        let quota = match self.algorithm {
+            Kind::TokenBucket => self.keyed(
+                set(
+                    TokenBucket::new(count, period),
+                    self.burst,
+                    TokenBucket::burst,
+                ),
+                keys,
+            ),
+            Kind::LeakyBucket => self.keyed(LeakyBucket::new(count, period), keys),
+            Kind::FixedWindow => self.keyed(FixedWindow::new(count as u32, period), keys),
+            Kind::SlidingWindow => self.keyed(
+                set(
+                    SlidingWindow::new(count as u32, period),
+                    self.buckets,
+                    SlidingWindow::buckets,
+                ),
+                keys,
+            ),
+            Kind::WarmUp => {
+                let ramp = set(
+                    WarmUp::per_second(rate.per_second() as u32),
+                    self.buckets,
+                    WarmUp::buckets,
+                );
+                let ramp = set(ramp, self.period, |ramp, period| ramp.period(period.0));
+                self.keyed(if self.paced { ramp.paced() } else { ramp }, keys)
+            }
+            Kind::Concurrency => {
+                self.keyed(Concurrency::new(self.in_flight.unwrap_or_default()), keys)
+            }
+        };
+        let quota = set(quota, self.reserve, |quota, share| {
+            AnyQuota::new(quota.reserve(share, self.reserve_for.unwrap_or(1)))
+        });
+        set(quota, self.refuse_after, |quota, wait| {
+            AnyQuota::new(quota.refuse_after(wait.0))
+        })
+    }
+
+    fn keyed(&self, algorithm: impl Algorithm, keys: &[KeySource]) -> AnyQuota {
+        let Some(source) = &self.per_key else {
+            return AnyQuota::new(algorithm);
+        };
+        let keyed = algorithm
+            .per_key()
+            .key_position(keys.iter().position(|key| key == source).unwrap_or(0));
+        let keyed = set(keyed, self.max_keys, Keyed::max_keys);
+        let keyed = self.except.iter().fold(keyed, |keyed, (key, quota)| {
+            keyed.except(key, quota.keyed_by(keys))
+        });
+        AnyQuota::new(if self.exempt_keyless {
+            keyed.exempt_keyless()
+        } else {
+            keyed
+        })
+    }
+}
