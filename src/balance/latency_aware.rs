@@ -3,14 +3,18 @@
 use super::least_active::validate_sample;
 use super::{Candidates, LoadBalance, Pick};
 use crate::error::{ConfigError, ensure};
-use crate::provider::Provider;
+use crate::provider::{NEGLIGIBLE_NANOS, Provider};
 use crate::time::Time;
 
 /// A provider that fails every call looks this many times slower, however fast it fails.
 const FAILURE_PENALTY: f32 = 100.0;
+/// How much better a provider of another weight must be. At 1, a light one would win every time
+/// that a heavy one had a single call in flight.
+const MARGIN: f32 = 1.3;
 
-/// Draws a provider by weight, and keeps it unless one of a few more draws is clearly better by
-/// calls in flight, recent latency and recent failures. What it has learned fades within seconds.
+/// Draws a provider by weight, and keeps it if it is idle and about as quick as the fleet. If not,
+/// further draws replace it when they are clearly better by calls in flight, recent latency and
+/// recent failures. What it has learned fades within a minute.
 #[derive(Clone, Copy, Debug)]
 pub struct LatencyAware {
     sample: Option<usize>,
@@ -21,7 +25,7 @@ impl LatencyAware {
     /// The default strategy.
     pub fn new() -> Self {
         Self {
-            sample: Some(6),
+            sample: Some(20),
             tolerance: 1.5,
         }
     }
@@ -34,7 +38,7 @@ impl LatencyAware {
         }
     }
 
-    /// How many providers to draw, from 2 to 1,024. The default is 6.
+    /// How many providers to draw at most, from 2 to 1,024. The default is 20.
     #[must_use]
     pub fn sample(mut self, providers: usize) -> Self {
         self.sample = Some(providers);
@@ -49,6 +53,35 @@ impl LatencyAware {
         self
     }
 
+    /// Whether no other provider is likely to be clearly better.
+    #[inline]
+    fn is_good_enough(&self, standing: Standing) -> bool {
+        standing.in_flight == 0.0 && standing.latency <= standing.typical * self.tolerance
+    }
+
+    #[inline(never)]
+    fn best_of(
+        &self,
+        rivals: impl Iterator<Item = usize>,
+        (drawn, first): (usize, Standing),
+        candidates: &Candidates<'_>,
+    ) -> usize {
+        let mut best = (drawn, first);
+        for index in rivals {
+            let rival = Standing::of(&candidates.fleet()[index], candidates.now());
+            if self.prefers(rival, best.1) && candidates.may_replace(drawn, index) {
+                best = (index, rival);
+                if self.sample.is_some()
+                    && rival.in_flight == 0.0
+                    && rival.latency <= rival.typical * 1.1
+                {
+                    break;
+                }
+            }
+        }
+        best.0
+    }
+
     /// Whether `rival` should take the call from `best`.
     #[inline]
     fn prefers(&self, rival: Standing, best: Standing) -> bool {
@@ -56,7 +89,11 @@ impl LatencyAware {
         let unit = rival.weight.min(best.weight);
         let load = |of: Standing, other: Standing| (of.weight + of.in_flight * unit) * other.weight;
         let slower = |of: Standing, other: Standing| of.latency.max(other.latency * self.tolerance);
-        let margin = if self.sample.is_some() { 1.25 } else { 1.0 };
+        let margin = if self.sample.is_some() && rival.weight != best.weight {
+            MARGIN
+        } else {
+            1.0
+        };
         load(rival, best) * slower(rival, best) * rival.latency * margin
             < load(best, rival) * slower(best, rival) * best.latency
     }
@@ -77,20 +114,18 @@ impl<Req> LoadBalance<Req> for LatencyAware {
         if fleet[drawn].vitals().circuit.is_open() {
             return Some(Pick::Prefer(drawn));
         }
-        let mut best = (drawn, Standing::of(&fleet[drawn], now));
-        let mut challenge = |index| {
-            let rival = Standing::of(&fleet[index], now);
-            if self.prefers(rival, best.1) && candidates.may_replace(drawn, index) {
-                best = (index, rival);
+        let first = Standing::of(&fleet[drawn], now);
+        let best = match self.sample {
+            Some(_) if self.is_good_enough(first) => drawn,
+            Some(sample) => {
+                // More draws than twice the subset would only repeat themselves.
+                let draws = (1..sample.min(2 * candidates.subset().len() + 2))
+                    .filter_map(|_| candidates.draw());
+                self.best_of(draws, (drawn, first), candidates)
             }
+            None => self.best_of(candidates.iter(), (drawn, first), candidates),
         };
-        match self.sample {
-            Some(sample) => (1..sample)
-                .filter_map(|_| candidates.draw())
-                .for_each(challenge),
-            None => candidates.iter().for_each(&mut challenge),
-        }
-        Some(Pick::Prefer(best.0))
+        Some(Pick::Prefer(best))
     }
 
     fn validate(&self) -> Result<(), ConfigError> {
@@ -112,17 +147,23 @@ struct Standing {
     weight: f32,
     in_flight: f32,
     latency: f32,
+    typical: f32,
 }
 
 impl Standing {
     #[inline]
     fn of(provider: &Provider, now: Time) -> Self {
         let recent = provider.vitals().recent(now);
+        let (latency, typical) = (
+            recent.nanos + NEGLIGIBLE_NANOS,
+            recent.typical + NEGLIGIBLE_NANOS,
+        );
         let penalty = FAILURE_PENALTY * recent.failure_rate * recent.failure_rate;
         Self {
             weight: provider.weight() as f32,
             in_flight: provider.in_flight() as u32 as f32,
-            latency: recent.nanos.max(1.0) + recent.nanos.max(recent.typical) * penalty,
+            latency: latency + latency.max(typical) * penalty,
+            typical,
         }
     }
 }

@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use crate::time::Time;
 
 /// The age at which a history has faded away.
-const FADED_NANOS: f32 = 20e9;
+const FADED_NANOS: f32 = 60e9;
 /// How many calls an average spans. Fewer would chase the noise in single calls.
-const MEMORY: f32 = 32.0;
+const MEMORY: f32 = 64.0;
+/// A difference in latency that says more about the client's scheduler than about a provider.
+pub(crate) const NEGLIGIBLE_NANOS: f32 = 10_000.0;
 /// Failures are rarer and matter more, so their average moves faster.
 const FAILURE_STEP: f32 = 0.25;
 
@@ -36,19 +38,20 @@ pub(super) struct Typical(AtomicF32);
 impl Typical {
     #[inline]
     fn nanos(&self) -> f32 {
-        self.0.get().max(1.0)
+        self.0.get()
     }
 
-    /// Every thread reads this, so it is written only once it is well out.
+    /// Steps down twice as far as up, so it settles with a third of the calls below it.
+    /// Every thread reads it, so it is written only when it is well out.
     #[inline]
     fn follow(&self, average: f32) {
         let typical = self.0.get();
         if typical == 0.0 {
             self.0.set(average);
-        } else if average > typical * 1.25 {
-            self.0.set(typical * 1.02);
-        } else if average < typical / 1.25 {
-            self.0.set(typical / 1.02);
+        } else if average > typical * 1.05 + NEGLIGIBLE_NANOS {
+            self.0.set(typical * 1.01 + NEGLIGIBLE_NANOS * 0.01);
+        } else if average < typical * 0.95 - NEGLIGIBLE_NANOS {
+            self.0.set(typical * 0.98);
         }
     }
 }
@@ -74,7 +77,8 @@ impl History {
     #[inline]
     pub(super) fn recent(&self, typical: &Typical, now: Time) -> Recent {
         let (kept, typical) = (self.kept(now), typical.nanos());
-        let trust = kept * self.samples.get().min(1.0);
+        let evidence = self.samples.get() * kept;
+        let trust = evidence / (evidence + 0.5);
         // A little better than the rest, so that even an exact strategy tries it again.
         let unknown = typical * 0.75;
         Recent {

@@ -19,6 +19,7 @@ use std::time::Duration;
 pub use self::description::Description;
 pub(crate) use self::endpoint::{Endpoint, Miss, Ready, Repoll};
 pub use self::in_flight::InFlight;
+pub(crate) use self::latency::NEGLIGIBLE_NANOS;
 pub(crate) use self::presence::{Absence, Presence};
 pub use self::subset::Subset;
 pub use self::switch::DownSwitch;
