@@ -15,7 +15,10 @@ use crate::time::CENTURY;
 #[non_exhaustive]
 pub enum Error<E = BoxError> {
     /// No provider was up for the whole wait. The call was not sent.
-    NoProvider,
+    NoProvider {
+        /// Why one of them is down, or why discovery failed, if that is known.
+        cause: Option<String>,
+    },
     /// The routing rules allow no provider. The call was not sent.
     NoRoute,
     /// A rate limit is spent. The call was not sent.
@@ -51,6 +54,22 @@ impl<E> Error<E> {
         }
     }
 
+    /// The variant's name, for metrics and events.
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::NoProvider { .. } => "no_provider",
+            Self::NoRoute => "no_route",
+            Self::Limited { .. } => "limited",
+            Self::Busy => "busy",
+            Self::TooCostly => "too_costly",
+            Self::BreakerOpen { .. } => "breaker_open",
+            Self::Closed => "closed",
+            Self::TimedOut => "timed_out",
+            Self::Panicked => "panicked",
+            Self::Provider(_) => "provider",
+        }
+    }
+
     /// Whether the call was turned away before any provider saw it, so that repeating it is safe.
     pub fn is_refusal(&self) -> bool {
         !matches!(self, Self::TimedOut | Self::Panicked | Self::Provider(_))
@@ -60,7 +79,10 @@ impl<E> Error<E> {
 impl<E: fmt::Display> fmt::Display for Error<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::NoProvider => f.write_str("no provider is available"),
+            Self::NoProvider { cause: None } => f.write_str("no provider is available"),
+            Self::NoProvider { cause: Some(cause) } => {
+                write!(f, "no provider is available: {cause}")
+            }
             Self::NoRoute => f.write_str("the routing rules allow no provider"),
             &Self::Limited { retry_after } => Refusal::Limited { retry_after }.fmt(f),
             Self::Busy => Refusal::Busy.fmt(f),

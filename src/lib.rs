@@ -15,6 +15,8 @@ pub mod route;
 mod sync;
 mod time;
 mod trace;
+#[cfg(feature = "http")]
+pub mod transport;
 
 pub use self::cluster::{
     Attempt, Builder, Cluster, Completion, Delivery, Direct, FailBack, FailBackService, Failover,
@@ -24,5 +26,5 @@ pub use self::directory::{ProviderService, Update};
 pub use self::error::{ConfigError, Error, Refusal};
 pub use self::health::Outcome;
 pub use self::key::Key;
-pub use self::provider::{Description, DownSwitch, InFlight, Provider, Subset};
+pub use self::provider::{Description, DownSwitch, InFlight, Percentiles, Provider, Subset};
 pub use self::time::{Clock, Time};

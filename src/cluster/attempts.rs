@@ -33,7 +33,6 @@ pin_project! {
 struct Call<S: ProviderService<Req>, Req> {
     shared: Arc<Shared<S, Req>>,
     plan: Plan,
-    began: Time,
     /// The clock is read again only when the timer fires.
     now: Time,
     later: Vec<Later<S, Req>>,
@@ -63,7 +62,7 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
         mut plan: Plan,
         first: &mut Flight<S, Req>,
     ) -> Pin<Box<Self>> {
-        let began = shared.clock.now();
+        let began = plan.began;
         let own = shared
             .timeouts
             .of_request
@@ -84,7 +83,6 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
         let call = Call {
             shared: Arc::clone(shared),
             plan,
-            began,
             now: began,
             later: Vec::new(),
             spare,
@@ -181,7 +179,7 @@ impl<S: ProviderService<Req>, Req> Call<S, Req> {
             return Poll::Pending;
         }
         // A provider that was left only the dregs of the call's time is not at fault.
-        let had_its_chance = |sent: Time| deadline.since(sent) >= sent.since(self.began);
+        let had_its_chance = |sent: Time| deadline.since(sent) >= sent.since(self.plan.began);
         if limit == Some(deadline) || sent.is_some_and(had_its_chance) {
             flight.in_flight().answered(Outcome::ProviderFault);
         }
@@ -219,7 +217,7 @@ impl<S: ProviderService<Req>, Req> Call<S, Req> {
         let (result, outcome) = (&landing.0, landing.1);
         if outcome.is_some_and(|outcome| !outcome.is_failure()) {
             if let (Some(repeater), true) = (&self.shared.repeater, self.repeatable) {
-                repeater.observe(|| self.shared.clock.now().since(self.began));
+                repeater.observe(|| self.shared.clock.now().since(self.plan.began));
             }
             return Some(landing);
         }

@@ -59,7 +59,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
             hooks: Hooks {
                 demand: DemandReader::default(),
                 classifier: Classifier::default(),
-                edit: None,
+                edits: Vec::new(),
             },
             timeouts: Timeouts {
                 call: None,
@@ -123,6 +123,24 @@ impl<S: ProviderService<Req>, Req, C> Builder<S, Req, C> {
     }
 }
 
+#[cfg(feature = "http")]
+impl<S: ProviderService<Req>, Req, C> Builder<S, Req, C> {
+    pub(crate) fn or_failover(mut self, default: impl FnOnce() -> Failover<Req>) -> Self {
+        self.settings.failover.get_or_insert_with(default);
+        self
+    }
+
+    pub(crate) fn or_classify(
+        mut self,
+        default: impl Fn(&Result<S::Response, S::Error>) -> Outcome + Send + Sync + 'static,
+    ) -> Self {
+        if self.settings.hooks.classifier.is_default() {
+            self.settings.hooks.classifier = Classifier::new(default);
+        }
+        self
+    }
+}
+
 /// # Limits
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// A limit for each provider that has no [quota of its own](Description::quota). A provider
@@ -183,12 +201,19 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         self
     }
 
-    /// Lets a request bring its own timeout. The shorter of it and [`timeout`](Self::timeout) holds.
+    /// Lets a request bring its own timeout. Of several, and [`timeout`](Self::timeout), the shortest holds.
     pub fn timeout_of(
         mut self,
         timeout: impl Fn(&Req) -> Option<Duration> + Send + Sync + 'static,
     ) -> Self {
-        self.settings.timeouts.of_request = Some(Arc::new(timeout));
+        let earlier = self.settings.timeouts.of_request.take();
+        let shortest = move |request: &Req| {
+            timeout(request)
+                .into_iter()
+                .chain(earlier.as_ref().and_then(|of| of(request)))
+                .min()
+        };
+        self.settings.timeouts.of_request = Some(Arc::new(shortest));
         self
     }
 
@@ -198,12 +223,12 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         self
     }
 
-    /// Edits each attempt just before it is sent.
+    /// Adds an edit that is made to each attempt just before it is sent.
     pub fn edit_attempt(
         mut self,
         edit: impl Fn(&mut Req, &Attempt<'_>) + Send + Sync + 'static,
     ) -> Self {
-        self.settings.hooks.edit = Some(Arc::new(edit));
+        self.settings.hooks.edits.push(Arc::new(edit));
         self
     }
 
@@ -256,6 +281,21 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
 
 /// # Building
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
+    /// Reports to the `metrics` facade, with `name` as the label `cluster`. Install the recorder first.
+    #[cfg(feature = "metrics")]
+    pub fn metrics(mut self, name: impl Into<String>) -> Self {
+        self.settings.care.metering.cluster = Some(name.into());
+        self
+    }
+
+    /// Keeps latency percentiles for the [status](crate::ProviderStatus::latency), at a lock for
+    /// each call and some 15 KiB for each provider.
+    #[cfg(feature = "histogram")]
+    pub fn percentiles(mut self) -> Self {
+        self.settings.care.metering.percentiles = true;
+        self
+    }
+
     /// The clock. The default is tokio's.
     pub fn clock(mut self, clock: Clock) -> Self {
         self.settings.clock = clock;
@@ -319,13 +359,9 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
             .map_err(|_| ConfigError::new("a cluster must be built inside a tokio runtime"))?;
         let repeater = settings.failover.map(Failover::start).transpose()?;
         let line = Line::new(settings.bounds.validate()?);
-        let spares_some = care.max_ejected < 1.0;
+        let ward = Arc::new(Ward::new(clock.clone(), care, line.waker()));
         let (wake, woken) = mpsc::unbounded_channel();
-        let roster = Roster::new(
-            Ward::new(clock.clone(), care, line.waker()),
-            settings.warm_up,
-            wake,
-        );
+        let roster = Roster::new(Arc::clone(&ward), settings.warm_up, wake);
         let directory = Directory::open(roster, settings.initial, source, settings.grace)?;
         let board = Arc::clone(&directory.board);
         let (commands, inbox) = mpsc::channel(COMMAND_QUEUE);
@@ -342,7 +378,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
             line,
             hooks: settings.hooks,
             supervised: has_timeout || repeater.is_some(),
-            spares_some,
+            ward,
             timeouts,
             repeater,
             commands,

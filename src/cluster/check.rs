@@ -86,7 +86,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Direct<S, Req> {
                     ready.send_uncounted(request, &mut response);
                     break;
                 }
-                Err(Miss::Down) => return Err(Error::NoProvider),
+                Err(Miss::Down) => return Err(Error::NoProvider { cause: None }),
                 Err(Miss::Busy) => {}
             }
             sleep(READY_POLL).await;

@@ -31,7 +31,10 @@ pub(super) struct Plan {
     /// The one provider that a broadcast's attempt is for.
     pub(super) only: Option<u64>,
     pub(super) luck: Cell<Option<u64>>,
+    /// The provider, by index and id, whose shared limit is fetching this call's permit.
+    pub(super) awaited: Cell<Option<(usize, u64)>>,
     pub(super) number: u32,
+    pub(super) began: Time,
     pub(super) deadline: Time,
 }
 
@@ -43,7 +46,9 @@ impl Plan {
             may_revisit: false,
             only: None,
             luck: Cell::new(None),
+            awaited: Cell::new(None),
             number: 1,
+            began: Time::ZERO,
             deadline: Time::NEVER,
         }
     }
@@ -160,18 +165,20 @@ impl<S: ProviderService<Req>, Req> Shared<S, Req> {
         turn: &Turn<'_>,
         sent: &mut Sent<S::Future>,
     ) -> Result<(), Blocked> {
-        if let Some(edit) = &self.hooks.edit {
+        for edit in &self.hooks.edits {
             let by_attempt = self
                 .timeouts
                 .attempt
                 .map_or(Time::NEVER, |limit| turn.now + limit);
             let deadline = Some(plan.deadline.min(by_attempt)).filter(|&time| time != Time::NEVER);
+            let elapsed = turn.now.since(plan.began);
             let time_left = deadline.map(|deadline| deadline.since(turn.now));
             edit(
                 &mut request,
                 &Attempt {
                     number: plan.number,
                     provider,
+                    elapsed,
                     time_left,
                 },
             );
@@ -203,7 +210,10 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         }
         let subset = self.route(|chain, context| chain.route(self.request, context));
         // In the line, or for a second attempt, there is more to weigh than a first pick.
-        if self.plan.is_restricted() || self.turn.queued.is_some() {
+        if self.plan.is_restricted()
+            || self.turn.queued.is_some()
+            || self.plan.awaited.get().is_some()
+        {
             return self.search(&subset, None, call);
         }
         let pick = balance.pick(self.request, &self.candidates(&subset));

@@ -150,6 +150,8 @@ pub struct Attempt<'a> {
     pub number: u32,
     /// Where it is going.
     pub provider: &'a Provider,
+    /// How long ago the call was made.
+    pub elapsed: Duration,
     /// How long it has, if any timeout applies.
     pub time_left: Option<Duration>,
 }

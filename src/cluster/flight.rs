@@ -16,6 +16,7 @@ use crate::limit::line::{Blocked, Cause, Entry, Line, Terms, Ticket, Turn};
 use crate::provider::InFlight;
 use crate::sync::contain;
 use crate::time::Time;
+use crate::trace::event;
 
 pin_project! {
     pub(super) struct Flight<S, Req> where S: ProviderService<Req> {
@@ -29,7 +30,28 @@ pin_project! {
 /// What keeps an attempt from a provider.
 enum Delay<S: ProviderService<Req>, Req> {
     Waiting(Ticket<Shared<S, Req>>),
-    Refused(Blocked, Time),
+    /// With the provider that panicked at the sight of it, if that is why.
+    Refused(Option<Error<S::Error>>, Option<u64>),
+}
+
+impl<S: ProviderService<Req>, Req> Delay<S, Req> {
+    fn refused(shared: &Shared<S, Req>, blocked: Blocked, now: Time) -> Self {
+        let mut error = blocked.error(now);
+        if let Error::NoProvider { cause } = &mut error {
+            *cause = shared.board.why_none();
+        }
+        shared.ward.care.metering.refused(error.label());
+        event!(
+            DEBUG,
+            "refused",
+            reason = error.label(),
+            retry_after = error.retry_after()
+        );
+        Self::Refused(
+            Some(error),
+            (blocked.cause == Cause::Panicked).then_some(blocked.resource),
+        )
+    }
 }
 
 /// How an attempt ended: its result, and its outcome if a provider was given it.
@@ -67,12 +89,12 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
             match contain(dispatch) {
                 Some(true) => return,
                 Some(false) => {}
-                None => return self.refuse(Blocked::PANICKED, now),
+                None => return self.refuse(shared, Blocked::PANICKED, now),
             }
         }
         match blocked {
             Some(blocked) if request.is_none() || !shared.line.may_help(&blocked, now) => {
-                self.refuse(blocked, now)
+                self.refuse(shared, blocked, now)
             }
             _ => self.enter(
                 shared,
@@ -86,9 +108,9 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
     }
 
     #[cold]
-    pub(super) fn refuse(&mut self, blocked: Blocked, now: Time) {
+    pub(super) fn refuse(&mut self, shared: &Shared<S, Req>, blocked: Blocked, now: Time) {
         self.sent.in_flight.end();
-        self.delay = Some(Box::new(Delay::Refused(blocked, now)));
+        self.delay = Some(Box::new(Delay::refused(shared, blocked, now)));
     }
 
     #[cold]
@@ -109,7 +131,7 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
             },
         ) {
             Entry::Decided(Ok(sent)) => self.sent = sent,
-            Entry::Decided(Err(blocked)) => self.refuse(blocked, shared.clock.now()),
+            Entry::Decided(Err(blocked)) => self.refuse(shared, blocked, shared.clock.now()),
             Entry::Waiting(ticket) => self.delay = Some(Box::new(Delay::Waiting(ticket))),
         }
     }
@@ -126,9 +148,7 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
     pub(super) fn provider(&self) -> Option<u64> {
         match self.delay.as_deref() {
             None => Some(self.sent.provider),
-            Some(Delay::Refused(blocked, _)) if blocked.cause == Cause::Panicked => {
-                Some(blocked.resource)
-            }
+            Some(Delay::Refused(_, culprit)) => *culprit,
             Some(_) => None,
         }
     }
@@ -176,17 +196,21 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
         let mut this = self.project();
         while let Some(delay) = this.delay {
             match &mut **delay {
-                Delay::Refused(blocked, at) => {
-                    let outcome =
-                        (blocked.cause == Cause::Panicked).then_some(Outcome::ProviderFault);
-                    return Poll::Ready(Some((Err(blocked.error(*at)), outcome)));
+                Delay::Refused(error, culprit) => {
+                    let error = error.take().expect("polled after completion");
+                    return Poll::Ready(Some((
+                        Err(error),
+                        culprit.map(|_| Outcome::ProviderFault),
+                    )));
                 }
                 Delay::Waiting(ticket) => match ready!(Pin::new(&mut *ticket).poll(cx)) {
                     Ok(sent) => {
                         this.sent.set(sent);
                         *this.delay = None;
                     }
-                    Err(blocked) => **delay = Delay::Refused(blocked, ticket.gate().clock.now()),
+                    Err(blocked) => {
+                        **delay = Delay::refused(ticket.gate(), blocked, ticket.gate().clock.now())
+                    }
                 },
             }
         }

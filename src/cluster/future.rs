@@ -40,18 +40,19 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
     pub(super) fn start(
         shared: &Arc<Shared<S, Req>>,
         request: Req,
-        plan: Plan,
+        mut plan: Plan,
         completion: C,
     ) -> Self {
         let mut flight = Flight::new(shared);
         let mut attempts = None;
+        plan.began = shared.clock.now();
         if shared.supervised {
             attempts = contain(|| Attempts::start(shared, request, plan, &mut flight));
             if attempts.is_none() {
-                flight.refuse(Blocked::PANICKED, Time::ZERO);
+                flight.refuse(shared, Blocked::PANICKED, Time::ZERO);
             }
         } else {
-            flight.launch(shared, request, &plan, shared.clock.now(), Time::NEVER);
+            flight.launch(shared, request, &plan, plan.began, Time::NEVER);
         }
         Self {
             flight,

@@ -43,7 +43,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             return Err(Blocked::on(0, Cause::NoRoute));
         }
         // An ejected provider is better than none, unless the user allows all of them to be ejected.
-        let may_fall_back = self.shared.spares_some && plan.only.is_none();
+        let may_fall_back = self.shared.ward.care.max_ejected < 1.0 && plan.only.is_none();
         let reaches = [
             Some(Reach {
                 tried: false,
@@ -90,12 +90,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         };
         // Each provider was told of the key's whole queue, so with several the forecast is too late.
         blocked.may_wake |= is_behind_key.get() && subset.len() > 1;
-        if blocked.resource != WHOLE_CLUSTER
-            && snapshot
-                .fleet
-                .first()
-                .is_some_and(|any| any.vitals().ward.has_ejected())
-        {
+        if blocked.resource != WHOLE_CLUSTER && self.shared.ward.has_ejected() {
             let probes = subset
                 .iter()
                 .map(|index| snapshot.fleet[index].vitals().circuit.admits_at());
@@ -166,6 +161,11 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
                 (_, Obstacle::Cluster(blocked)) | (Pick::Only(_), Obstacle::Busy(blocked)) => {
                     return Some(Err(blocked));
                 }
+                // Moving on would have every provider fetch a permit for this one call.
+                (_, Obstacle::Busy(blocked)) if blocked.cause == Cause::Deciding => {
+                    self.plan.awaited.set(Some((index, fleet[index].id())));
+                    return Some(Err(blocked));
+                }
                 (_, Obstacle::Busy(blocked)) => {
                     // Counted once for each call, not again for each look that the line takes.
                     if self.turn.waker.is_none() && self.turn.queued.is_none() {
@@ -198,6 +198,12 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         // Any candidate will do for a broadcast, whose filter admits one.
         if self.plan.only.is_some() {
             return candidates.iter().next().map(Pick::Only);
+        }
+        let is_still_there = |&(index, id): &(usize, u64)| {
+            candidates.contains(index) && candidates.fleet()[index].id() == id
+        };
+        if let Some((index, _)) = self.plan.awaited.take().filter(is_still_there) {
+            return Some(Pick::Prefer(index));
         }
         // This look also visits every provider when none has room, and so finds the soonest.
         let any = candidates.draw()?;

@@ -78,9 +78,20 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
 }
 
 impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Cluster<S, Req, C> {
+    /// Makes a call, as [`Service::call`] does, through a shared reference.
+    #[inline]
+    pub fn send(&self, request: Req) -> ResponseFuture<S, Req, C> {
+        ResponseFuture::start(
+            &self.shared,
+            request,
+            Plan::first(),
+            self.completion.clone(),
+        )
+    }
+
     /// Fail-safe: a service that answers with `fallback` instead of any error.
     pub fn fail_safe<F>(
-        mut self,
+        self,
         fallback: F,
     ) -> impl Service<Req, Response = C::Output, Error = std::convert::Infallible, Future: Send> + Clone
     where
@@ -90,7 +101,7 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Cluster<S, Req, C
     {
         tower::service_fn(move |request| {
             let fallback = fallback.clone();
-            futures_util::FutureExt::map(self.call(request), |result| {
+            futures_util::FutureExt::map(self.send(request), |result| {
                 Ok(result.unwrap_or_else(fallback))
             })
         })
@@ -109,12 +120,7 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Service<Req> for 
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        ResponseFuture::start(
-            &self.shared,
-            request,
-            Plan::first(),
-            self.completion.clone(),
-        )
+        self.send(request)
     }
 }
 

@@ -12,6 +12,7 @@ use crate::directory::{Board, Command, ProviderService};
 use crate::health::Classifier;
 use crate::limit::DemandReader;
 use crate::limit::line::{Blocked, Gate, Line, Turn};
+use crate::provider::Ward;
 use crate::random::Random;
 use crate::time::Clock;
 
@@ -27,8 +28,7 @@ pub(super) struct Shared<S: ProviderService<Req>, Req> {
     pub(super) repeater: Option<Repeater<Req>>,
     /// Whether calls have timeouts or further attempts to look after.
     pub(super) supervised: bool,
-    /// Whether the cap on ejections is meant to leave every call some provider.
-    pub(super) spares_some: bool,
+    pub(super) ward: Arc<Ward>,
     pub(super) commands: mpsc::Sender<Command<S, Req>>,
     pub(super) runtime: tokio::runtime::Handle,
 }
@@ -39,7 +39,7 @@ type Editor<Req> = Arc<dyn Fn(&mut Req, &Attempt<'_>) + Send + Sync>;
 pub(super) struct Hooks<S: Service<Req>, Req> {
     pub(super) demand: DemandReader<Req>,
     pub(super) classifier: Classifier<S::Response, S::Error>,
-    pub(super) edit: Option<Editor<Req>>,
+    pub(super) edits: Vec<Editor<Req>>,
 }
 
 type OwnTimeout<Req> = Arc<dyn Fn(&Req) -> Option<Duration> + Send + Sync>;

@@ -3,7 +3,7 @@
 use super::shared::Shared;
 use crate::directory::{Member, ProviderService};
 use crate::limit::LimitStatus;
-use crate::provider::{Absence, Provider};
+use crate::provider::{Absence, Percentiles, Provider};
 use crate::sync::Lock;
 use crate::time::Time;
 
@@ -45,6 +45,8 @@ pub struct ProviderStatus {
     pub failed: u64,
     /// Times that it was picked first but had no token or was not ready.
     pub passed_over: u64,
+    /// Its recent latency, if the cluster keeps `percentiles` and it has had calls.
+    pub latency: Option<Percentiles>,
 }
 
 /// Whether a provider can take calls.
@@ -108,6 +110,7 @@ impl ProviderStatus {
             sent: member.endpoint.sent(),
             failed: provider.failed(),
             passed_over: presence.passed_over(),
+            latency: presence.vitals.percentiles(now),
         }
     }
 }

@@ -23,6 +23,14 @@ use crate::route::Invocation;
 
 const MAX_STACK: usize = 16;
 
+/// What a quota needs from the rest of its file.
+#[derive(Default)]
+pub(super) struct Context {
+    pub(super) keys: Vec<KeySource>,
+    #[cfg(feature = "redis")]
+    pub(super) store: Option<crate::limit::shared::Store>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct LimitsConfig {
@@ -56,11 +64,22 @@ impl LimitsConfig {
         Ok(())
     }
 
+    fn limits<'a>(&'a self, providers: &'a ProviderList) -> impl Iterator<Item = &'a Limit> {
+        self.each
+            .iter()
+            .chain(&self.all)
+            .chain(providers.quotas())
+            .flat_map(QuotaConfig::limits)
+    }
+
+    pub(super) fn has_shared(&self, providers: &ProviderList) -> bool {
+        self.limits(providers).any(|limit| limit.shared.is_some())
+    }
+
     /// Every key that some quota counts by. A key's place here is its position in a call's demand.
     pub(super) fn keys(&self, providers: &ProviderList) -> Vec<KeySource> {
-        let quotas = self.each.iter().chain(&self.all).chain(providers.quotas());
-        let mut keys: BTreeSet<_> = quotas
-            .flat_map(|quota| &quota.0)
+        let mut keys: BTreeSet<_> = self
+            .limits(providers)
             .filter_map(|limit| limit.per_key.clone())
             .collect();
         // The method sorts first, which is where Sentinel's rules look for it.
@@ -88,15 +107,14 @@ impl LimitsConfig {
 
     pub(super) fn update<S, Req>(
         &self,
-        providers: &ProviderList,
+        context: &Context,
         mut update: Update<S, Req>,
     ) -> Update<S, Req> {
-        let keys = self.keys(providers);
-        let all = self.all.iter().map(|quota| quota.keyed_by(&keys));
+        let all = self.all.iter().map(|quota| quota.within(context));
         update.limit_all = Some(stack(
             all.chain(self.sentinel_rules.iter().map(SentinelRules::quota)),
         ));
-        update.limit_each = Some(self.each.as_ref().map(|quota| quota.keyed_by(&keys)));
+        update.limit_each = Some(self.each.as_ref().map(|quota| quota.within(context)));
         update
     }
 
@@ -139,16 +157,21 @@ pub(super) fn stack(quotas: impl Iterator<Item = AnyQuota>) -> Option<AnyQuota> 
 
 /// A quota as a file gives it: a rate such as `"100/s"`, a table, or a list of limits to stack.
 #[derive(Clone, Debug, PartialEq)]
-pub struct QuotaConfig(Vec<Limit>);
+pub(super) struct QuotaConfig(Vec<Limit>);
 
 impl QuotaConfig {
-    /// The quota. Those of its limits that are `per_key` count by a call's first key.
-    pub fn quota(&self) -> AnyQuota {
-        self.keyed_by(&[])
+    /// Its limits, with those of their exceptions.
+    fn limits(&self) -> Vec<&Limit> {
+        let exceptions = self
+            .0
+            .iter()
+            .flat_map(|limit| limit.except.values())
+            .flat_map(Self::limits);
+        self.0.iter().chain(exceptions).collect()
     }
 
-    pub(super) fn keyed_by(&self, keys: &[KeySource]) -> AnyQuota {
-        stack(self.0.iter().map(|limit| limit.quota(keys)))
+    pub(super) fn within(&self, context: &Context) -> AnyQuota {
+        stack(self.0.iter().map(|limit| limit.quota(context)))
             .unwrap_or_else(super::sentinel::unlimited)
     }
 }
@@ -231,6 +254,19 @@ struct Limit {
     reserve: Option<f64>,
     reserve_for: Option<u8>,
     refuse_after: Option<Span>,
+    shared: Option<String>,
+    exact: bool,
+    outage: Option<OutageKind>,
+    first_share: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum OutageKind {
+    #[default]
+    Share,
+    Refuse,
+    Allow,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -247,7 +283,19 @@ enum Kind {
 
 impl Limit {
     fn check(&self) -> Result<(), ConfigError> {
-        let (kind, is_keyed) = (self.algorithm, self.per_key.is_some());
+        let (kind, is_keyed, is_shared) = (
+            self.algorithm,
+            self.per_key.is_some(),
+            self.shared.is_some(),
+        );
+        ensure_used(
+            "a limit without `shared`",
+            &[
+                ("exact", self.exact, is_shared),
+                ("outage", self.outage.is_some(), is_shared),
+                ("first_share", self.first_share.is_some(), is_shared),
+            ],
+        )?;
         ensure_used(
             "this algorithm",
             &[
@@ -265,6 +313,11 @@ impl Limit {
                 ),
                 ("period", self.period.is_some(), kind == Kind::WarmUp),
                 ("paced", self.paced, kind == Kind::WarmUp),
+                (
+                    "shared",
+                    is_shared,
+                    !matches!(kind, Kind::WarmUp | Kind::Concurrency),
+                ),
             ],
         )?;
         ensure_used(
@@ -296,32 +349,32 @@ impl Limit {
             counted.fract() == 0.0 && counted <= u32::MAX.into(),
             "a window counts whole permits, and a warm-up whole permits a second, not {counted}"
         );
-        self.quota(&[]).validate()
+        self.quota(&Context::default()).validate()
     }
 
-    fn quota(&self, keys: &[KeySource]) -> AnyQuota {
+    fn quota(&self, context: &Context) -> AnyQuota {
         let rate @ Rate { count, period } = self.rate.unwrap_or(Rate {
             count: 0.0,
             period: Default::default(),
         });
         let quota = match self.algorithm {
-            Kind::TokenBucket => self.keyed(
+            Kind::TokenBucket => self.shareable(
                 set(
                     TokenBucket::new(count, period),
                     self.burst,
                     TokenBucket::burst,
                 ),
-                keys,
+                context,
             ),
-            Kind::LeakyBucket => self.keyed(LeakyBucket::new(count, period), keys),
-            Kind::FixedWindow => self.keyed(FixedWindow::new(count as u32, period), keys),
-            Kind::SlidingWindow => self.keyed(
+            Kind::LeakyBucket => self.shareable(LeakyBucket::new(count, period), context),
+            Kind::FixedWindow => self.shareable(FixedWindow::new(count as u32, period), context),
+            Kind::SlidingWindow => self.shareable(
                 set(
                     SlidingWindow::new(count as u32, period),
                     self.buckets,
                     SlidingWindow::buckets,
                 ),
-                keys,
+                context,
             ),
             Kind::WarmUp => {
                 let ramp = set(
@@ -330,11 +383,12 @@ impl Limit {
                     WarmUp::buckets,
                 );
                 let ramp = set(ramp, self.period, |ramp, period| ramp.period(period.0));
-                self.keyed(if self.paced { ramp.paced() } else { ramp }, keys)
+                self.keyed(if self.paced { ramp.paced() } else { ramp }, context)
             }
-            Kind::Concurrency => {
-                self.keyed(Concurrency::new(self.in_flight.unwrap_or_default()), keys)
-            }
+            Kind::Concurrency => self.keyed(
+                Concurrency::new(self.in_flight.unwrap_or_default()),
+                context,
+            ),
         };
         let quota = set(quota, self.reserve, |quota, share| {
             AnyQuota::new(quota.reserve(share, self.reserve_for.unwrap_or(1)))
@@ -344,16 +398,48 @@ impl Limit {
         })
     }
 
-    fn keyed(&self, algorithm: impl Algorithm, keys: &[KeySource]) -> AnyQuota {
+    #[cfg(feature = "redis")]
+    fn shareable(
+        &self,
+        algorithm: impl Algorithm + crate::limit::shared::Shareable,
+        context: &Context,
+    ) -> AnyQuota {
+        use crate::limit::shared::{Outage, Shared};
+        let Some((name, store)) = self.shared.as_ref().zip(context.store.as_ref()) else {
+            return self.keyed(algorithm, context);
+        };
+        let shared = set(
+            algorithm.shared(store, name),
+            self.first_share,
+            Shared::first_share,
+        );
+        let shared = shared.on_outage(match self.outage.unwrap_or_default() {
+            OutageKind::Share => Outage::Share,
+            OutageKind::Refuse => Outage::Refuse,
+            OutageKind::Allow => Outage::Allow,
+        });
+        self.keyed(if self.exact { shared.exact() } else { shared }, context)
+    }
+
+    #[cfg(not(feature = "redis"))]
+    fn shareable(&self, algorithm: impl Algorithm, context: &Context) -> AnyQuota {
+        self.keyed(algorithm, context)
+    }
+
+    fn keyed(&self, algorithm: impl Algorithm, context: &Context) -> AnyQuota {
         let Some(source) = &self.per_key else {
             return AnyQuota::new(algorithm);
         };
-        let keyed = algorithm
-            .per_key()
-            .key_position(keys.iter().position(|key| key == source).unwrap_or(0));
+        let keyed = algorithm.per_key().key_position(
+            context
+                .keys
+                .iter()
+                .position(|key| key == source)
+                .unwrap_or(0),
+        );
         let keyed = set(keyed, self.max_keys, Keyed::max_keys);
         let keyed = self.except.iter().fold(keyed, |keyed, (key, quota)| {
-            keyed.except(key, quota.keyed_by(keys))
+            keyed.except(key, quota.within(context))
         });
         AnyQuota::new(if self.exempt_keyless {
             keyed.exempt_keyless()

@@ -8,6 +8,7 @@ mod dubbo;
 mod faults;
 mod limits;
 mod providers;
+mod redis;
 mod reload;
 mod routes;
 mod sentinel;
@@ -21,13 +22,14 @@ use serde::Deserialize;
 use self::balance::BalanceConfig;
 pub use self::dubbo::{DubboConditions, DubboTags};
 use self::faults::FaultsConfig;
-use self::limits::LimitsConfig;
-pub use self::limits::QuotaConfig;
+use self::limits::{Context, LimitsConfig};
 use self::providers::ProviderList;
+use self::redis::RedisConfig;
 pub use self::reload::{Reloader, Watch};
 use self::routes::RoutesConfig;
 pub use self::sentinel::SentinelRules;
-pub use self::text::{Files, Format};
+use self::text::Files;
+pub use self::text::Format;
 pub use self::value::{Rate, Span};
 use crate::cluster::Builder;
 use crate::directory::{ProviderService, Update};
@@ -57,6 +59,7 @@ pub struct Config {
     version: Version,
     providers: ProviderList,
     dns: Option<String>,
+    redis: Option<RedisConfig>,
     balance: BalanceConfig,
     limits: LimitsConfig,
     faults: FaultsConfig,
@@ -105,6 +108,10 @@ impl Config {
             self.dns.is_none() || self.providers.is_empty(),
             "give `providers` or `dns`, not both"
         );
+        ensure!(
+            self.redis.is_some() || !self.limits.has_shared(&self.providers),
+            "a `shared` limit needs a `redis` section"
+        );
         self.routes.resolve(folder, files)?;
         self.limits.resolve(folder, files)?;
         self.files = files.clone();
@@ -120,7 +127,7 @@ impl Config {
     ) -> Update<S, Req> {
         let mut update = self
             .routes
-            .update(self.limits.update(&self.providers, update));
+            .update(self.limits.update(&self.context(), update));
         if running.is_none_or(|running| running.balance != self.balance) {
             update.balance = Some(self.balance.strategy());
         }
@@ -129,8 +136,15 @@ impl Config {
 
     /// The providers, with quotas that count by the keys that the cluster reads.
     fn descriptions(&self) -> Vec<Description> {
-        self.providers
-            .descriptions_with(&self.limits.keys(&self.providers))
+        self.providers.descriptions_with(&self.context())
+    }
+
+    fn context(&self) -> Context {
+        Context {
+            keys: self.limits.keys(&self.providers),
+            #[cfg(feature = "redis")]
+            store: self.redis.as_ref().and_then(|redis| redis.store.clone()),
+        }
     }
 }
 
@@ -139,6 +153,10 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
     ///
     /// For retries, call [`failover`](Self::failover) first, to say how a request is copied.
     pub fn configure(self, config: &Config) -> Result<Self, ConfigError> {
+        config
+            .redis
+            .as_ref()
+            .map_or(Ok(()), RedisConfig::ensure_connected)?;
         let builder = config.limits.configure(
             &config.providers,
             self.update(|update| config.update(None, update)),

@@ -5,9 +5,9 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer};
 
-use super::limits::QuotaConfig;
+use super::limits::{Context, QuotaConfig};
 use super::set;
-use super::value::{KeySource, ShortOrLong, Span};
+use super::value::{ShortOrLong, Span};
 use crate::error::{ConfigError, ensure};
 use crate::provider::Description;
 
@@ -24,14 +24,14 @@ impl ProviderList {
     }
 
     pub(super) fn descriptions(&self) -> Vec<Description> {
-        self.descriptions_with(&[])
+        self.descriptions_with(&Context::default())
     }
 
-    pub(super) fn descriptions_with(&self, keys: &[KeySource]) -> Vec<Description> {
+    pub(super) fn descriptions_with(&self, context: &Context) -> Vec<Description> {
         // Each was checked when it was read.
         self.0
             .iter()
-            .filter_map(|entry| entry.0.description(keys).ok())
+            .filter_map(|entry| entry.0.description(context).ok())
             .collect()
     }
 }
@@ -54,7 +54,7 @@ struct Table {
 }
 
 impl Table {
-    fn description(&self, keys: &[KeySource]) -> Result<Description, ConfigError> {
+    fn description(&self, context: &Context) -> Result<Description, ConfigError> {
         let address = self.address.trim();
         ensure!(!address.is_empty(), "a provider needs an `address`");
         let mut provider = match address.split_once("://") {
@@ -79,7 +79,7 @@ impl Table {
         );
         provider = set(
             provider,
-            self.quota.as_ref().map(|quota| quota.keyed_by(keys)),
+            self.quota.as_ref().map(|quota| quota.within(context)),
             Description::quota,
         );
         provider.validate().map(|()| provider)
@@ -102,7 +102,7 @@ impl TryFrom<Table> for Entry {
     type Error = ConfigError;
 
     fn try_from(table: Table) -> Result<Self, ConfigError> {
-        table.description(&[]).map(|_| Self(table))
+        table.description(&Context::default()).map(|_| Self(table))
     }
 }
 

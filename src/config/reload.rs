@@ -97,7 +97,16 @@ fn providers<S: 'static, Req>(
 
 impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reloader<S, Req> {
     /// Applies `config`, or rejects it whole.
-    pub async fn reload(&mut self, config: Config) -> Result<(), ConfigError> {
+    pub async fn reload(&mut self, mut config: Config) -> Result<(), ConfigError> {
+        config
+            .redis
+            .iter_mut()
+            .zip(&self.running.redis)
+            .for_each(|(new, running)| new.inherit(running));
+        ensure!(
+            config.redis == self.running.redis,
+            "the redis section cannot change while the cluster runs; build a new cluster"
+        );
         for ((setting, was), (_, is)) in fixed(&self.running).into_iter().zip(fixed(&config)) {
             ensure!(
                 was == is,
@@ -110,6 +119,11 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
             .await?;
         self.running = config;
         Ok(())
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn has_file(&self) -> bool {
+        self.running.files.first().is_some()
     }
 
     /// Follows the file that the configuration was [loaded](Config::load) from, and its rule files,

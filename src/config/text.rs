@@ -108,11 +108,11 @@ fn with_suggestion(message: String) -> String {
 
 /// The files that something was read from, and what was in them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Files(Vec<(PathBuf, Result<u128, ConfigError>)>);
+pub(super) struct Files(Vec<(PathBuf, Result<u128, ConfigError>)>);
 
 impl Files {
     /// Reads a file in `format`, or in the one that its extension names. Errors name the file.
-    pub fn load<T: DeserializeOwned>(
+    pub(super) fn load<T: DeserializeOwned>(
         &mut self,
         path: &Path,
         format: Option<Format>,

@@ -14,6 +14,8 @@ pub(crate) use self::roster::Roster;
 pub(crate) use self::snapshot::{Board, Member, Snapshot};
 pub(crate) use self::source::Source;
 pub(crate) use self::task::{Command, Directory};
+#[cfg(feature = "http")]
+pub(crate) use self::update::Connect;
 pub use self::update::Update;
 
 /// A service that a cluster can hold. Any [`Service`] is one if it can move between threads and

@@ -45,7 +45,7 @@ struct Entry<S, Req> {
 
 impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
     pub(crate) fn new(
-        ward: Ward,
+        ward: Arc<Ward>,
         warm_up: Option<Duration>,
         woken: UnboundedSender<Arc<Repoll>>,
     ) -> Self {
@@ -54,7 +54,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
             leaving: BTreeMap::new(),
             departed: BTreeMap::new(),
             common_quota: None,
-            ward: Arc::new(ward),
+            ward,
             warm_up,
             serving: false,
             joins: 0,

@@ -9,11 +9,33 @@ use crate::balance::{LoadBalance, WeightedRandom};
 use crate::limit::{AtomicBucket, Limiter};
 use crate::provider::{Endpoint, Provider};
 use crate::route::{Chain, Router};
+use crate::sync::Lock;
 
 /// Where the directory publishes.
 pub(crate) struct Board<S, Req> {
     pub(crate) snapshot: ArcSwap<Snapshot<S, Req>>,
     pub(crate) discovery: Mutex<DiscoveryState>,
+}
+
+impl<S, Req> Board<S, Req> {
+    /// What is known of why no provider is up.
+    pub(crate) fn why_none(&self) -> Option<String> {
+        let down = |provider: &Provider| {
+            Some(format!(
+                "{}: {}",
+                provider.name(),
+                provider.presence.fault()?
+            ))
+        };
+        let cause = self
+            .snapshot
+            .load()
+            .fleet
+            .iter()
+            .filter(|provider| !provider.presence.is_present())
+            .find_map(down);
+        cause.or_else(|| self.discovery.locked().error.clone())
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -52,6 +52,23 @@ impl<S> Source<S> {
         }))
     }
 
+    /// A source that gives the whole set each time. Providers that stay keep their services.
+    #[cfg(feature = "dns")]
+    pub(crate) fn of_lists(
+        lists: impl futures_util::Stream<Item = Result<Vec<Description>, String>> + Send + 'static,
+        connector: impl Fn() -> super::update::Connect<S> + Send + 'static,
+    ) -> Self {
+        let mut lists = Box::pin(lists);
+        let edits = move |list| {
+            super::Update::<S, ()>::new()
+                .reconcile_by(list, connector())
+                .edits
+        };
+        Self(Box::new(move |cx| {
+            lists.as_mut().poll_next(cx).map_ok(&edits)
+        }))
+    }
+
     pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Next<S> {
         (self.0)(cx)
     }

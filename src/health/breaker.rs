@@ -253,8 +253,10 @@ impl Circuit {
 
     /// Ends the cool-down early, on news that the provider is back.
     pub(crate) fn invite_probe(&self, now: Time) {
-        self.episode.locked().ends = now;
-        self.probe_abandoned();
+        if self.is_open() {
+            self.episode.locked().ends = now;
+            self.probe_abandoned();
+        }
     }
 
     /// Returns whether it was open.

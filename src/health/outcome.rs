@@ -33,6 +33,11 @@ impl<T, E> Classifier<T, E> {
         Self(Some(Arc::new(classify)))
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn is_default(&self) -> bool {
+        self.0.is_none()
+    }
+
     #[inline]
     pub(crate) fn classify(&self, result: &Result<T, E>) -> Outcome {
         match (&self.0, result) {

@@ -65,7 +65,7 @@ impl<A: Algorithm> Limiter for Locked<A> {
 
     fn check(&self, ask: &Ask<'_>) -> Result<(), Denial> {
         let (algorithm, state) = &mut *self.0.locked();
-        Ok(algorithm.fits(state, ask)?)
+        Ok(algorithm.fits(state, &ask.look())?)
     }
 
     fn undo(&self, ask: &Ask<'_>, now: Time) {

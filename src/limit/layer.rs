@@ -149,6 +149,11 @@ fn admit_read<Q: Quota, Req>(
 }
 
 impl<S: Clone, Q: Quota, Req> Limit<S, Q, Req> {
+    #[cfg(feature = "http")]
+    pub(crate) fn inner_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
     #[cold]
     fn delay(&mut self, admission: Box<Admission<Q>>, request: Req) -> Box<Delayed<S, Q, Req>> {
         // It is this instance that reported ready, so the clone stays behind.

@@ -15,7 +15,7 @@ use crate::time::Time;
 /// call that would wait longer than `max_wait` is refused at once.
 #[derive(Clone, Copy, PartialEq)]
 pub struct LeakyBucket {
-    pub(crate) rate: Rate,
+    pub(super) rate: Rate,
     pace: Pace,
 }
 

@@ -40,6 +40,8 @@ pub struct Ask<'a> {
     pub keys: &'a [Key<'a>],
     /// Who to wake after a [`Wait::Woken`]; see [`Signal`](super::Signal).
     pub waker: Option<&'a Waker>,
+    /// Whether this is only a look, as from [`Limiter::check`] by way of an [`Algorithm`](super::Algorithm).
+    pub is_look: bool,
     /// Permits to leave untouched, besides those that waiters need.
     pub(crate) spare: u64,
     /// Which part of the limiter is being asked: 0 for all of it, otherwise one key.
@@ -58,6 +60,7 @@ impl Ask<'_> {
             priority: 0,
             keys: &[],
             waker: None,
+            is_look: false,
             spare: 0,
             scope: 0,
             queued: None,
@@ -69,6 +72,11 @@ impl Ask<'_> {
     #[must_use]
     pub fn behind(mut self, permits: u64) -> Self {
         self.spare = self.spare.saturating_add(permits);
+        self
+    }
+
+    pub(super) fn look(mut self) -> Self {
+        self.is_look = true;
         self
     }
 
@@ -104,6 +112,9 @@ impl fmt::Debug for Ask<'_> {
 pub enum Wait {
     /// Unknown: the limiter wakes [`Ask::waker`] when it is worth asking again.
     Woken,
+    /// The limiter is asking a remote store. It wakes [`Ask::waker`] with the answer, and has one by
+    /// this time at the latest. A line waits for that even if it allows no wait.
+    Deciding(Time),
     /// Not before this time.
     Until(Time),
     /// Never: the cost is larger than the limit.
@@ -198,6 +209,8 @@ pub struct LimitStatus {
     pub keys: usize,
     /// Calls that were put to an overflow limiter because no held key was idle.
     pub overflowed: u64,
+    /// Whether a shared limit cannot reach its store, and is following its outage policy.
+    pub degraded: bool,
 }
 
 impl LimitStatus {
@@ -217,6 +230,7 @@ impl LimitStatus {
             capacity: self.capacity.min(other.capacity),
             keys: self.keys + other.keys,
             overflowed: self.overflowed + other.overflowed,
+            degraded: self.degraded || other.degraded,
         }
     }
 }

@@ -15,6 +15,8 @@ pub(crate) mod line;
 mod pace;
 mod quota;
 mod reserve;
+#[cfg(feature = "redis")]
+pub mod shared;
 mod signal;
 mod stack;
 mod tally;

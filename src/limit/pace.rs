@@ -7,19 +7,19 @@ use crate::time::{CENTURY, Time, nanos};
 
 /// A rate as the user gave it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Rate {
-    pub(crate) permits: f64,
-    pub(crate) period: Duration,
+pub(super) struct Rate {
+    pub(super) permits: f64,
+    pub(super) period: Duration,
 }
 
 impl Rate {
     /// Nanoseconds from one permit to the next.
-    pub(crate) fn interval(self) -> f64 {
+    pub(super) fn interval(self) -> f64 {
         self.period.as_nanos() as f64 / self.permits
     }
 
     /// Checks the rate, and that `burst` permits take no more than a century to earn.
-    pub(crate) fn validate(self, burst: u32) -> Result<(), ConfigError> {
+    pub(super) fn validate(self, burst: u32) -> Result<(), ConfigError> {
         let Self { permits, period } = self;
         ensure!(
             permits > 0.0 && permits.is_finite(),

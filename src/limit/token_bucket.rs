@@ -29,7 +29,7 @@ use crate::time::Time;
 /// ```
 #[derive(Clone, Copy, PartialEq)]
 pub struct TokenBucket {
-    pub(crate) rate: Rate,
+    pub(super) rate: Rate,
     shape: Shape,
 }
 
@@ -62,7 +62,7 @@ impl TokenBucket {
         self
     }
 
-    pub(crate) fn capacity(&self) -> u32 {
+    pub(super) fn capacity(&self) -> u32 {
         self.shape.burst as u32
     }
 }

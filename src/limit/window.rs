@@ -10,7 +10,7 @@ use crate::time::{Time, nanos};
 
 /// A strict window holds a permit for up to one group longer than it must, which costs at most
 /// 1 ÷ 33 of the rate.
-pub(crate) const STRICT_GROUPS: u32 = 32;
+const STRICT_GROUPS: u32 = 32;
 
 const MAX_BUCKETS: u32 = 10_000;
 
@@ -20,9 +20,9 @@ const MAX_BUCKETS: u32 = 10_000;
 /// the limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlidingWindow {
-    pub(crate) limit: u32,
-    pub(crate) length: Duration,
-    pub(crate) buckets: Option<u32>,
+    pub(super) limit: u32,
+    pub(super) length: Duration,
+    pub(super) buckets: Option<u32>,
 }
 
 impl SlidingWindow {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::meter::Reading;
 use super::vitals::Vitals;
 use crate::health::{Outcome, Passage};
 use crate::limit::Grant;
@@ -47,6 +48,7 @@ impl InFlight {
     pub(crate) fn begin(&mut self, vitals: &Arc<Vitals>, passage: Passage, now: Time, timed: bool) {
         (self.started, self.passage, self.timed) = (now, passage, timed);
         self.vitals = Some(Arc::clone(vitals));
+        vitals.note(Reading::Sent);
     }
 
     pub(crate) fn take(&mut self) -> Self {
@@ -89,6 +91,7 @@ impl InFlight {
         self.stop_clock();
         if let Some(vitals) = self.vitals.take() {
             vitals.judge(self.passage, self.outcome, self.slow);
+            vitals.note(Reading::Ended);
         }
         // Last, so that the call has stopped counting by the time its slot wakes a waiter.
         if self.grant.holds() {

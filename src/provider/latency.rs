@@ -119,6 +119,10 @@ impl History {
     /// Forgets everything, when the provider has been away.
     pub(super) fn clear(&self) {
         self.samples.set(0.0);
+        self.forgive();
+    }
+
+    pub(super) fn forgive(&self) {
         self.failure_rate.set(0.0);
     }
 

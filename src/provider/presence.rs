@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use super::meter::Reading;
 use super::vitals::Vitals;
 use super::ward::Ward;
 use crate::limit::Signal;
@@ -135,6 +136,7 @@ impl Presence {
 
     pub(crate) fn pass_over(&self) {
         self.passed_over.fetch_add(1, Relaxed);
+        self.vitals.note(Reading::PassedOver);
     }
 
     pub(crate) fn passed_over(&self) -> u64 {

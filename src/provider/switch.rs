@@ -34,9 +34,15 @@ impl DownSwitch {
         self.change(|state| state.cause = Some(cause.to_string().into()));
     }
 
-    /// Takes back [`down`](Self::down).
+    /// Takes back [`down`](Self::down), or reports a fresh connection. If the provider is ejected,
+    /// it is probed at once.
     pub fn up(&self) {
-        self.change(|state| state.cause = None);
+        self.change(|state| {
+            state.cause = None;
+            if let Some(provider) = state.provider.upgrade() {
+                provider.vitals.reconnect(provider.vitals.ward.clock.now());
+            }
+        });
     }
 
     /// Sends the provider no calls for a while. Does nothing outside a tokio runtime.

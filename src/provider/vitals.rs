@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::latency::{Ending, History, Recent};
+use super::meter::{Meter, Percentiles, Reading};
 use super::ward::Ward;
 use super::warmth::Warmth;
 use crate::health::{Circuit, Outcome, Passage};
@@ -23,11 +24,13 @@ pub(crate) struct Vitals {
     pub(super) counted: AtomicBool,
     failed: AtomicU64,
     history: History,
+    meter: Option<Box<Meter>>,
 }
 
 impl Vitals {
     pub(super) fn new(name: Arc<str>, ward: Arc<Ward>) -> Self {
         Self {
+            meter: ward.care.metering.meter(&name),
             circuit: Circuit::default(),
             warmth: Warmth::default(),
             ward,
@@ -46,6 +49,23 @@ impl Vitals {
     #[inline]
     pub(crate) fn recent(&self, now: Time) -> Recent {
         self.history.recent(&self.ward.typical, now)
+    }
+
+    #[inline]
+    pub(super) fn note(&self, reading: Reading) {
+        if let Some(meter) = &self.meter {
+            meter.note(reading);
+        }
+    }
+
+    pub(crate) fn percentiles(&self, now: Time) -> Option<Percentiles> {
+        self.meter.as_ref()?.percentiles(now.as_nanos())
+    }
+
+    /// Holds no grudge for the calls that a lost connection took with it.
+    pub(super) fn reconnect(&self, now: Time) {
+        self.history.forgive();
+        self.circuit.invite_probe(now);
     }
 
     /// Treats the provider as new, after an outage.
@@ -71,6 +91,12 @@ impl Vitals {
         let now = clock.now();
         self.history
             .record(typical, now, now.nanos_since(started), ending);
+        if outcome.is_some() {
+            self.note(Reading::Answered {
+                nanos: now.nanos_since(started),
+                at: now.as_nanos(),
+            });
+        }
         care.breaker
             .as_ref()
             .is_some_and(|breaker| breaker.is_slow(now.since(started)))
@@ -95,6 +121,7 @@ impl Vitals {
         let failed = outcome.is_some_and(Outcome::is_failure);
         if failed {
             self.failed.fetch_add(1, Relaxed);
+            self.note(Reading::Failed);
         }
         let Some(breaker) = &self.ward.care.breaker else {
             return;

@@ -6,6 +6,7 @@ use std::task::Waker;
 
 use super::Provider;
 use super::latency::Typical;
+use super::meter::{Metering, Reading};
 use super::vitals::Vitals;
 use crate::error::{ConfigError, ensure_ratio};
 use crate::health::Breaker;
@@ -14,8 +15,9 @@ use crate::time::Clock;
 use crate::trace::event;
 
 /// How closely providers are watched.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Care {
+    pub(crate) metering: Metering,
     pub(crate) breaker: Option<Breaker>,
     pub(crate) max_ejected: f64,
 }
@@ -25,6 +27,7 @@ impl Default for Care {
         Self {
             breaker: Some(Breaker::new()),
             max_ejected: 0.5,
+            metering: Metering::default(),
         }
     }
 }
@@ -37,8 +40,10 @@ impl Care {
 
     /// Whether it takes the duration of every call.
     pub(crate) fn needs_latency(&self) -> bool {
-        self.breaker
-            .is_some_and(|breaker| breaker.watches_latency())
+        self.metering.is_on()
+            || self
+                .breaker
+                .is_some_and(|breaker| breaker.watches_latency())
     }
 }
 
@@ -115,6 +120,7 @@ impl Ward {
         {
             ejections.count += 1;
             drop(ejections);
+            vitals.note(Reading::Ejected);
             event!(
                 WARN,
                 "ejected: too many bad calls",

@@ -96,7 +96,7 @@ async fn zero_weight_drains() {
             .unwrap();
         assert_eq!(
             timed(call(&cluster, keyed(1))).await,
-            (Err(Error::NoProvider), ms(500)),
+            (Err(NO_PROVIDER), ms(500)),
             "{name}"
         );
         cluster.handle().set_weight("b", 100).await.unwrap();

@@ -145,7 +145,7 @@ async fn empty_list_has_a_stated_outcome() {
     cluster.handle().replace(entries(&[])).await.unwrap();
     assert_eq!(
         timed(call(&cluster, job())).await,
-        (Err(Error::NoProvider), secs(2))
+        (Err(NO_PROVIDER), secs(2))
     );
 
     let waiting = tokio::spawn(timed(call(&cluster, job())));
@@ -171,7 +171,7 @@ async fn empty_list_has_a_stated_outcome() {
     assert_eq!(["a", "b", "c"].map(|name| served.of(name)), [10; 3]);
     sleep(secs(2)).await;
     assert!(fleet.iter().all(|node| node.state().links == 0));
-    assert_eq!(call(&cluster, job()).await, Err(Error::NoProvider));
+    assert_eq!(call(&cluster, job()).await, Err(NO_PROVIDER));
 }
 
 #[tokio::test(start_paused = true)]
@@ -208,7 +208,12 @@ async fn a_source_that_only_fails_does_not_spin() {
     let cluster = builder().discover(errors).unwrap();
     assert_eq!(
         timed(call(&cluster, job())).await,
-        (Err(Error::NoProvider), ms(500))
+        (
+            Err(Error::NoProvider {
+                cause: Some("down".into())
+            }),
+            ms(500)
+        )
     );
 }
 

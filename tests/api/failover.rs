@@ -277,7 +277,12 @@ async fn a_broadcast_gives_each_providers_result() {
     let expected = [
         ("a", Ok("a".to_owned())),
         ("b", Err(Error::Provider(Fault::Broken))),
-        ("d", Err(Error::NoProvider)),
+        (
+            "d",
+            Err(Error::NoProvider {
+                cause: Some("d: poll_ready failed: Broken".into()),
+            }),
+        ),
     ];
     assert_eq!(
         timed(cluster.broadcast(safe())).await,

@@ -109,10 +109,7 @@ async fn probe_slot_is_never_lost() {
         );
         let _stuck = match run {
             "never ends" => {
-                assert_eq!(
-                    call(&cluster, keyed("second")).await,
-                    Err(Error::NoProvider)
-                );
+                assert_eq!(call(&cluster, keyed("second")).await, Err(NO_PROVIDER));
                 sleep(secs(10)).await;
                 Some(probe)
             }

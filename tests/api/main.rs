@@ -11,6 +11,8 @@ mod hashing;
 mod health;
 mod keyed;
 mod limiters;
+#[cfg(all(feature = "histogram", feature = "metrics", feature = "tracing"))]
+mod observing;
 mod rig;
 mod routing;
 mod settings;

@@ -20,6 +20,8 @@ pub type Builder = tower_cluster::Builder<Link, Job>;
 pub type Error = tower_cluster::Error<Fault>;
 pub type Reply = Result<String, Error>;
 
+pub const NO_PROVIDER: Error = Error::NoProvider { cause: None };
+
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
@@ -301,7 +303,7 @@ pub const SPILLING: usize = 7;
 
 /// Makes the call now, whenever the future is polled.
 pub fn call(cluster: &Cluster, job: Job) -> tower_cluster::ResponseFuture<Link, Job> {
-    cluster.clone().call(job)
+    cluster.send(job)
 }
 
 /// How many replies each provider gave; errors count under their `Debug` text.

@@ -129,7 +129,7 @@ impl<A: Algorithm> Shard<A> {
         ask: &Ask<'_>,
         census: &Census,
     ) -> Result<(), Denial> {
-        let ask = &scoped(ask, digest);
+        let ask = &scoped(ask, digest).look();
         let fits = |algorithm: &A, state: &mut A::State| Ok(algorithm.fits(state, ask)?);
         let verdict = match self.states.find_mut(digest.0, |(held, _)| *held == digest) {
             Some((_, state)) => fits(&self.algorithm, state),

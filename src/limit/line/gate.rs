@@ -129,6 +129,8 @@ pub(crate) struct Blocked {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Limit,
+    /// A limit whose answer is on its way.
+    Deciding,
     /// A limit that allows no wait this long.
     Refused,
     NoProvider,
@@ -162,13 +164,14 @@ impl Blocked {
         let (until, cause) = match denial.wait {
             Wait::Woken => (Time::NEVER, limit),
             Wait::Until(time) => (time, limit),
+            Wait::Deciding(time) => (time, Cause::Deciding),
             Wait::Never => (Time::NEVER, Cause::TooCostly),
         };
         Self {
             resource,
             scope: denial.scope,
             until,
-            may_wake: denial.wait == Wait::Woken,
+            may_wake: matches!(denial.wait, Wait::Woken | Wait::Deciding(_)),
             cause,
         }
     }
@@ -185,6 +188,7 @@ impl Blocked {
             | Cause::NoRoute
             | Cause::Closed
             | Cause::Panicked => false,
+            Cause::Deciding => true,
             Cause::Limit | Cause::NoProvider => {
                 self.until <= deadline || (self.may_wake && now < deadline)
             }
@@ -193,8 +197,10 @@ impl Blocked {
 
     pub(crate) fn error<E>(&self, now: Time) -> Error<E> {
         match self.cause {
-            Cause::Limit | Cause::Refused | Cause::TooCostly => self.refusal(now).into(),
-            Cause::NoProvider => Error::NoProvider,
+            Cause::Limit | Cause::Deciding | Cause::Refused | Cause::TooCostly => {
+                self.refusal(now).into()
+            }
+            Cause::NoProvider => Error::NoProvider { cause: None },
             Cause::NoRoute => Error::NoRoute,
             Cause::Closed => Error::Closed,
             Cause::Panicked => Error::Panicked,
@@ -205,7 +211,7 @@ impl Blocked {
     pub(crate) fn refusal(&self, now: Time) -> Refusal {
         match (self.cause, self.until) {
             (Cause::TooCostly, _) => Refusal::TooCostly,
-            (_, Time::NEVER) => Refusal::Busy,
+            (Cause::Deciding, _) | (_, Time::NEVER) => Refusal::Busy,
             (_, until) => Refusal::Limited {
                 retry_after: until.since(now).max(Duration::from_nanos(1)),
             },

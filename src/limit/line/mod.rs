@@ -92,6 +92,8 @@ pub(crate) struct Line<G: Gate> {
 struct State<G: Gate> {
     queues: Queues<G>,
     arrivals: u64,
+    /// Added to every wait once a limiter has needed time to decide. It only grows.
+    grace: Duration,
     /// When the driver will next run, if there is one.
     driver: Option<Time>,
 }
@@ -110,6 +112,7 @@ impl<G: Gate> Line<G> {
             state: Mutex::new(State {
                 queues: Queues::new(),
                 arrivals: 0,
+                grace: Duration::ZERO,
                 driver: None,
             }),
         }
@@ -179,8 +182,7 @@ impl<G: Gate> Line<G> {
             let admit = |call| crate::sync::contain(|| gate.admit(call, turn));
             (call.as_mut().and_then(admit)).unwrap_or(Err(Blocked::PANICKED))
         });
-        let expires = now + self.bounds.max_wait;
-        let deadline = terms.deadline.min(expires);
+        let deadline = terms.deadline.min(now + self.bounds.max_wait);
         let stale = now.plus_nanos(terms.deadline.nanos_since(now) / 2);
         let last_chance = |lane| {
             if queues.lane(lane).is_some() {
@@ -206,6 +208,11 @@ impl<G: Gate> Line<G> {
         };
         let (reply, verdict) = oneshot::channel();
         state.arrivals += 1;
+        if blocked.cause == Cause::Deciding {
+            // One answer may be on its way already, and not cover this call.
+            state.grace = state.grace.max(blocked.until.since(now).saturating_mul(2));
+        }
+        let expires = now + self.bounds.max_wait + state.grace;
         let waiter = Waiter {
             call,
             reply,

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 use std::time::Duration;
 
 use super::alarm::Alarm;
-use super::gate::{Blocked, Gate, Lane, Turn};
+use super::gate::{Blocked, Cause, Gate, Lane, Turn};
 use super::queues::{Queues, Verdict, Waiter};
 use crate::sync::contain;
 use crate::time::Time;
@@ -87,10 +87,11 @@ impl<G: Gate> Round<'_, G> {
             .and_then(|lane| Some((lane.first()?, lane.len() == 1)))?;
         let waiter = &mut self.queues.waiters[slot];
         let date = date.max(waiter.joined).max(now - MAX_LATENESS).min(now);
-        if date
-            > waiter
-                .deadline
-                .min(if is_alone { Time::NEVER } else { waiter.stale })
+        if waiter.blocked.cause != Cause::Deciding
+            && date
+                > waiter
+                    .deadline
+                    .min(if is_alone { Time::NEVER } else { waiter.stale })
         {
             let waiter = self.queues.remove(slot);
             let verdict = Err(waiter.blocked);

@@ -1,0 +1,325 @@
+//! The connection to Redis, and the task that carries orders over it.
+
+use std::fmt;
+use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::{Either, select};
+use futures_util::stream::FuturesUnordered;
+use redis::{RedisError, RedisResult};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::{sleep, timeout};
+
+use super::backend::{Backend, Layout, Link};
+use super::lease::Order;
+use crate::error::{ConfigError, ensure_span};
+use crate::sync::Lock;
+use crate::trace::event;
+
+const MAX_BATCH: usize = 256;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RECONNECT: Duration = Duration::from_millis(250);
+
+/// A connection to Redis or Valkey for shared limits. Clones share it. It reconnects by itself.
+#[derive(Clone)]
+pub struct Store(Arc<Inner>);
+
+struct Inner {
+    /// Bounded by the number of leases, each of which has at most one order out.
+    orders: UnboundedSender<Order>,
+    health: Arc<Health>,
+    timeout: Duration,
+}
+
+#[derive(Default)]
+struct Health {
+    prefix: String,
+    is_up: AtomicBool,
+    commands: AtomicU64,
+    error: Mutex<Option<String>>,
+}
+
+/// A [`Store`] at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoreStatus {
+    /// Whether it is connected. If not, limits follow their [`Outage`](super::Outage) policy.
+    pub is_up: bool,
+    /// The latest failure, even if it has since passed.
+    pub last_error: Option<String>,
+    /// How many requests for permits it has sent.
+    pub commands: u64,
+}
+
+impl Store {
+    /// One server, at a URL such as `redis://:password@host:6379/0`, or `rediss://` for TLS.
+    pub fn single(url: impl Into<String>) -> StoreBuilder {
+        StoreBuilder::new(Layout::Single(url.into()))
+    }
+
+    /// A Redis Cluster, by the URLs of some of its nodes.
+    pub fn cluster(nodes: impl IntoIterator<Item = impl Into<String>>) -> StoreBuilder {
+        StoreBuilder::new(Layout::Cluster(nodes.into_iter().map(Into::into).collect()))
+    }
+
+    /// The master that these sentinels name. `master` is its name, or a URL with that name as the
+    /// host, such as `rediss://:password@mymaster/0`.
+    pub fn sentinel(
+        sentinels: impl IntoIterator<Item = impl Into<String>>,
+        master: impl Into<String>,
+    ) -> StoreBuilder {
+        StoreBuilder::new(Layout::Sentinel(
+            sentinels.into_iter().map(Into::into).collect(),
+            master.into(),
+        ))
+    }
+
+    /// Whether it is connected, and what last went wrong.
+    pub fn status(&self) -> StoreStatus {
+        let health = &self.0.health;
+        StoreStatus {
+            is_up: self.is_up(),
+            last_error: health.error.locked().clone(),
+            commands: health.commands.load(Relaxed),
+        }
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.0.health.is_up.load(Relaxed) && !self.0.orders.is_closed()
+    }
+
+    pub(super) fn prefix(&self) -> &str {
+        &self.0.health.prefix
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.0.timeout
+    }
+
+    /// Returns whether the order will be settled.
+    pub(super) fn place(&self, order: Order) -> bool {
+        self.0.orders.send(order).is_ok()
+    }
+}
+
+/// Two stores are equal if they are clones of one connection.
+impl PartialEq for Store {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store")
+            .field("prefix", &self.prefix())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The settings of a [`Store`].
+#[must_use]
+pub struct StoreBuilder {
+    layout: Layout,
+    timeout: Duration,
+    prefix: String,
+    authority: Option<Vec<u8>>,
+    may_start_down: bool,
+}
+
+impl StoreBuilder {
+    fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            timeout: Duration::from_millis(100),
+            prefix: "tower-cluster".to_owned(),
+            authority: None,
+            may_start_down: false,
+        }
+    }
+
+    /// How long a call may wait for the store before the outage policy decides it. The default is 100 ms.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// What every key starts with. The default is `tower-cluster`.
+    pub fn prefix(mut self, prefix: &str) -> Self {
+        prefix.clone_into(&mut self.prefix);
+        self
+    }
+
+    /// For TLS, trusts the authorities in `pem` in place of the system's.
+    pub fn trusting(mut self, pem: &[u8]) -> Self {
+        self.authority = Some(pem.to_vec());
+        self
+    }
+
+    /// Starts in an outage if the server cannot be reached. A wrong URL or password is still an error.
+    pub fn start_even_if_down(mut self) -> Self {
+        self.may_start_down = true;
+        self
+    }
+
+    /// Connects, and checks the password and the server's version. No error shows a password.
+    pub async fn connect(self) -> Result<Store, ConfigError> {
+        ensure_span("the store's timeout", self.timeout)?;
+        // The redis crate would panic if the process had several kinds of cryptography and no choice.
+        if rustls::crypto::CryptoProvider::get_default().is_none() && self.layout.uses_tls() {
+            rustls::crypto::aws_lc_rs::default_provider()
+                .install_default()
+                .ok();
+        }
+        let failed = |error: RedisError| ConfigError::new(error).within("Redis");
+        let mut backend = Backend::new(self.layout, self.authority).map_err(failed)?;
+        let health = Arc::new(Health {
+            prefix: self.prefix,
+            ..Health::default()
+        });
+        let link = match connect(&mut backend).await {
+            Err(error) if !(self.may_start_down && error.is_io_error()) => {
+                return Err(failed(error));
+            }
+            attempt => health.connected(attempt),
+        };
+        let (orders, inbox) = unbounded_channel();
+        tokio::spawn(
+            Courier {
+                inbox,
+                health: Arc::clone(&health),
+                timeout: self.timeout,
+            }
+            .run(backend, link),
+        );
+        Ok(Store(Arc::new(Inner {
+            orders,
+            health,
+            timeout: self.timeout,
+        })))
+    }
+}
+
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder")
+            .field("prefix", &self.prefix)
+            .finish_non_exhaustive()
+    }
+}
+
+async fn connect(backend: &mut Backend) -> RedisResult<Link> {
+    timeout(CONNECT_TIMEOUT, backend.connect())
+        .await
+        .map_err(std::io::Error::from)?
+}
+
+impl Health {
+    fn connected(&self, attempt: RedisResult<Link>) -> Option<Link> {
+        self.set_up(attempt.is_ok());
+        attempt.inspect_err(|error| self.failed(error)).ok()
+    }
+
+    fn set_up(&self, is_up: bool) {
+        #[cfg(feature = "metrics")]
+        metrics::gauge!("tower_cluster_store_up", "store" => self.prefix.clone())
+            .set(u8::from(is_up));
+        match (self.is_up.swap(is_up, Relaxed), is_up) {
+            (true, false) => event!(
+                WARN,
+                "store down; shared limits follow their outage policy",
+                store = self.prefix
+            ),
+            (false, true) => event!(INFO, "store up", store = self.prefix),
+            _ => {}
+        }
+    }
+
+    fn failed(&self, error: &RedisError) {
+        #[cfg(feature = "metrics")]
+        metrics::counter!("tower_cluster_store_errors_total", "store" => self.prefix.clone())
+            .increment(1);
+        let error = Some(error.to_string());
+        if std::mem::replace(&mut *self.error.locked(), error.clone()) != error {
+            event!(
+                WARN,
+                "store request failed",
+                store = self.prefix,
+                error = error
+            );
+        }
+    }
+}
+
+struct Courier {
+    inbox: UnboundedReceiver<Order>,
+    health: Arc<Health>,
+    timeout: Duration,
+}
+
+impl Courier {
+    /// Runs until the last handle and the last limit are gone.
+    async fn run(mut self, mut backend: Backend, mut link: Option<Link>) -> Option<()> {
+        loop {
+            if let Some(link) = link {
+                self.carry(link).await?;
+            }
+            let turn_away = async {
+                while let Some(order) = self.inbox.recv().await {
+                    order.settle(None);
+                }
+            };
+            let reconnect = async {
+                sleep(RECONNECT).await;
+                connect(&mut backend).await
+            };
+            link = match select(pin!(turn_away), pin!(reconnect)).await {
+                Either::Left(_) => return None,
+                Either::Right((attempt, _)) => self.health.connected(attempt),
+            };
+        }
+    }
+
+    /// Carries orders until the link breaks, or with `None` until there can be no more.
+    async fn carry(&mut self, link: Link) -> Option<()> {
+        let (health, timeout) = (&*self.health, self.timeout);
+        let deliver = async |link: Link, orders: Vec<Order>| {
+            health.commands.fetch_add(orders.len() as u64, Relaxed);
+            let answers = link.clone().take(&orders, timeout).await;
+            for (order, answer) in orders.into_iter().zip(answers) {
+                if let Err(error) = &answer {
+                    health.failed(error);
+                    if link.is_broken_by(error) {
+                        health.set_up(false);
+                    }
+                }
+                order.settle(answer.ok());
+            }
+        };
+        let mut out = FuturesUnordered::new();
+        while health.is_up.load(Relaxed) {
+            let mut orders = Vec::new();
+            let next = std::future::poll_fn(|cx| match out.poll_next_unpin(cx) {
+                std::task::Poll::Ready(Some(())) => std::task::Poll::Ready(None),
+                _ => self
+                    .inbox
+                    .poll_recv_many(cx, &mut orders, MAX_BATCH)
+                    .map(Some),
+            });
+            match next.await {
+                Some(0) => return None,
+                Some(_) => out.push(deliver(link.clone(), orders)),
+                None => {}
+            }
+        }
+        while let Ok(order) = self.inbox.try_recv() {
+            order.settle(None);
+        }
+        out.collect::<()>().await;
+        Some(())
+    }
+}

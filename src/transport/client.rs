@@ -1,0 +1,206 @@
+//! The HTTP client, on which the gRPC one is built.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{Response, Uri};
+use http_body::Body;
+use hyper::body::Incoming;
+use tower::{BoxError, Service};
+
+use super::Request;
+use super::body::{RequestBody, ResponseBody};
+use super::connection::Connection;
+use super::dial::Options;
+use super::error::TransportError;
+use super::outcome::classify;
+use super::settings::{Check, Providers, Transport};
+use crate::cluster::{Builder, Cluster, Completion, Direct, Failover, ResponseFuture};
+use crate::directory::Connect;
+use crate::error::{ConfigError, Error, ensure};
+use crate::provider::InFlight;
+
+/// The [`Completion`] of the HTTP and gRPC clients: a call is over when its response's body is.
+#[derive(Clone, Copy, Debug)]
+pub struct Streaming;
+
+impl Completion<Response<Incoming>> for Streaming {
+    type Output = Response<ResponseBody>;
+
+    fn track(&self, call: InFlight, response: Response<Incoming>) -> Self::Output {
+        response.map(|body| ResponseBody::new(body, call))
+    }
+}
+
+/// The future of an [`HttpClient`].
+pub type HttpFuture = ResponseFuture<Connection, Request, Streaming>;
+
+/// Sends HTTP/1.1 and HTTP/2 requests to a cluster. A request needs only its path.
+/// Made by [`Builder::http`].
+#[derive(Clone, Debug)]
+pub struct HttpClient {
+    cluster: Cluster<Connection, Request, Streaming>,
+    #[cfg(feature = "config")]
+    watch: Option<Arc<crate::config::Watch>>,
+}
+
+impl HttpClient {
+    /// Sends a request.
+    pub fn send(
+        &self,
+        request: http::Request<impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static>,
+    ) -> HttpFuture {
+        self.cluster.send(request.map(RequestBody::new))
+    }
+
+    /// The cluster, for its status, its handle and `explain`.
+    pub fn cluster(&self) -> &Cluster<Connection, Request, Streaming> {
+        &self.cluster
+    }
+
+    /// Why the [watched file](Transport::config) as it now stands was rejected, if it was.
+    #[cfg(feature = "config")]
+    pub fn config_error(&self) -> Option<ConfigError> {
+        self.watch.as_ref()?.error()
+    }
+
+    fn of(cluster: Cluster<Connection, Request, Streaming>) -> Self {
+        Self {
+            cluster,
+            #[cfg(feature = "config")]
+            watch: None,
+        }
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> Service<http::Request<B>>
+    for HttpClient
+{
+    type Response = Response<ResponseBody>;
+    type Error = Error<TransportError>;
+    type Future = HttpFuture;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<B>) -> HttpFuture {
+        self.send(request)
+    }
+}
+
+/// # HTTP and gRPC
+impl Builder<Connection, Request> {
+    /// Builds an HTTP client. Unless the builder has its own, it gets [`Failover::http`] and a
+    /// classifier that goes by the status.
+    pub fn http(self, transport: Transport) -> Result<HttpClient, ConfigError> {
+        ensure!(
+            tokio::runtime::Handle::try_current().is_ok(),
+            "a cluster must be built inside a tokio runtime"
+        );
+        let Transport {
+            providers,
+            options,
+            name,
+            check,
+        } = transport;
+        let mut builder = self
+            .or_classify(classify)
+            .or_failover(Failover::http)
+            .completion(Streaming);
+        builder = match check {
+            Some((every, Check::Path(path))) => {
+                let path: Uri = path
+                    .parse()
+                    .map_err(|_| ConfigError::new(format_args!("{path:?} is not a path")))?;
+                builder.check_every(every, move |provider| answers_well(provider, path.clone()))
+            }
+            #[cfg(feature = "grpc")]
+            Some((every, Check::GrpcHealth(service))) => builder
+                .check_every(every, move |provider| {
+                    super::grpc::is_serving(provider, service.clone())
+                }),
+            None => builder,
+        };
+        let cluster = match providers {
+            Providers::List(list) => {
+                let options = options.finish(name)?;
+                list.iter()
+                    .try_for_each(|provider| options.address(provider.name()).map(drop))?;
+                builder
+                    .update(|update| update.reconcile_by(list, connector(options)))
+                    .build(None)?
+            }
+            Providers::Discover(source) => builder.build(Some(source(options.finish(name)?)))?,
+            #[cfg(feature = "dns")]
+            Providers::Dns(dns) => {
+                let builder = if dns.is_srv() {
+                    builder.route(crate::route::Tiers::new())
+                } else {
+                    builder
+                };
+                let options = options.finish(name.or_else(|| Some(dns.service_name())))?;
+                builder.build(Some(dns.source(options)?))?
+            }
+            #[cfg(feature = "config")]
+            Providers::Config(config) => return configured(builder, *config, options, name),
+        };
+        Ok(HttpClient::of(cluster))
+    }
+}
+
+pub(super) fn connector(options: Arc<Options>) -> Connect<Connection> {
+    Box::new(move |provider| Connection::open(provider, &options))
+}
+
+async fn answers_well(provider: Direct<Connection, Request>, path: Uri) -> bool {
+    let mut request = Request::default();
+    *request.uri_mut() = path;
+    provider
+        .call(request)
+        .await
+        .is_ok_and(|response| response.status().is_success())
+}
+
+#[cfg(feature = "config")]
+fn configured(
+    builder: Builder<Connection, Request, Streaming>,
+    config: crate::config::Config,
+    options: Options,
+    name: Option<String>,
+) -> Result<HttpClient, ConfigError> {
+    #[cfg(feature = "dns")]
+    let (options, source) = {
+        let dns = config.dns().map(super::Dns::from);
+        let options =
+            options.finish(name.or_else(|| dns.as_ref().map(super::Dns::service_name)))?;
+        (
+            Arc::clone(&options),
+            dns.map(|dns| dns.source(options)).transpose()?,
+        )
+    };
+    #[cfg(not(feature = "dns"))]
+    let (options, source) = (options.finish(name)?, None);
+    ensure!(
+        config.dns().is_none() || source.is_some(),
+        "`dns` in a configuration needs the `dns` feature"
+    );
+    let vetting = Arc::clone(&options);
+    let vet =
+        Arc::new(move |provider: &crate::Description| vetting.address(provider.name()).map(drop));
+    let (cluster, reloader) = builder.config_with(
+        config,
+        Arc::new(move |provider| Connection::open(provider, &options)),
+        vet,
+        source,
+    )?;
+    Ok(HttpClient {
+        watch: reloader
+            .has_file()
+            .then(|| reloader.watch())
+            .transpose()?
+            .map(Arc::new),
+        ..HttpClient::of(cluster)
+    })
+}

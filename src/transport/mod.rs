@@ -1,0 +1,40 @@
+//! HTTP and gRPC clients: from addresses or a DNS name to a cluster that holds its own connections.
+//!
+//! Finish a [`Builder`](crate::Builder) with `http` or `grpc`, and give it a [`Transport`].
+//! The [manual](crate::manual::http_and_grpc) has the whole story.
+
+mod body;
+mod client;
+mod connection;
+mod dial;
+#[cfg(feature = "dns")]
+mod dns;
+mod error;
+#[cfg(feature = "grpc")]
+mod grpc;
+mod outcome;
+mod replay;
+mod request;
+mod response;
+mod server;
+mod settings;
+#[cfg(feature = "tls")]
+mod tls;
+
+pub use self::body::{RequestBody, ResponseBody};
+pub use self::client::{HttpClient, HttpFuture, Streaming};
+pub use self::connection::Connection;
+#[cfg(feature = "dns")]
+pub use self::dns::Dns;
+pub use self::error::TransportError;
+#[cfg(feature = "grpc")]
+pub use self::grpc::{GrpcClient, GrpcFuture};
+pub use self::request::{extension, header, header_number, path};
+pub use self::response::error_response;
+pub use self::server::{HttpLimit, HttpLimitLayer};
+pub use self::settings::Transport;
+#[cfg(feature = "tls")]
+pub use self::tls::Tls;
+
+/// A request as the cluster's routers, strategy and limits see it.
+pub type Request = http::Request<RequestBody>;

@@ -1,0 +1,66 @@
+//! What statuses and headers say about a provider.
+
+use std::time::{Duration, SystemTime};
+
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, Response, StatusCode};
+
+use super::error::TransportError;
+use crate::health::Outcome;
+
+pub(super) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+    headers
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+pub(super) fn classify<B>(result: &Result<Response<B>, TransportError>) -> Outcome {
+    let response = match result {
+        Ok(response) => response,
+        Err(error) => return error.outcome(),
+    };
+    match response.status() {
+        StatusCode::OK => of_grpc_status(response.headers()).unwrap_or(Outcome::Success),
+        StatusCode::NOT_IMPLEMENTED | StatusCode::HTTP_VERSION_NOT_SUPPORTED => {
+            Outcome::CallerFault
+        }
+        status if status.is_server_error() || retry_after(response).is_some() => {
+            Outcome::ProviderFault
+        }
+        status if status.is_client_error() => Outcome::CallerFault,
+        _ => Outcome::Success,
+    }
+}
+
+pub(super) fn of_grpc_status(headers: &HeaderMap) -> Option<Outcome> {
+    Some(match headers.get(GRPC_STATUS)?.as_bytes() {
+        b"0" => Outcome::Success,
+        // UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+        b"2" | b"4" | b"13" | b"14" | b"15" => Outcome::ProviderFault,
+        _ => Outcome::CallerFault,
+    })
+}
+
+/// How long a 429 or a 503 asks to be left alone.
+pub(super) fn retry_after<B>(response: &Response<B>) -> Option<Duration> {
+    let asks = matches!(
+        response.status(),
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+    );
+    let text = asks
+        .then(|| response.headers().get(RETRY_AFTER))??
+        .to_str()
+        .ok()?;
+    let until_date = || {
+        httpdate::parse_http_date(text)
+            .ok()?
+            .duration_since(SystemTime::now())
+            .ok()
+    };
+    text.parse()
+        .ok()
+        .map(Duration::from_secs)
+        .or_else(until_date)
+}

@@ -1,0 +1,185 @@
+//! A request body that several attempts can read. The first reads it as it comes, with no delay.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::combinators::UnsyncBoxBody;
+use tower::BoxError;
+
+use crate::limit::Signal;
+use crate::sync::Lock;
+
+/// What each kept chunk counts for at least, so that tiny ones cannot add up to much.
+const CHUNK_OVERHEAD: usize = size_of::<Bytes>();
+
+pub(super) type BoxBody = UnsyncBoxBody<Bytes, BoxError>;
+
+/// One attempt's place in the body.
+pub(super) struct Replay {
+    tape: Arc<Mutex<Tape>>,
+    /// Frames read so far, and their bytes.
+    frames: usize,
+    bytes: u64,
+}
+
+struct Tape {
+    source: BoxBody,
+    size: SizeHint,
+    /// The frames read so far, unless they have outgrown the cap or the source has failed.
+    kept: Option<Vec<Kept>>,
+    frames: usize,
+    room: usize,
+    ended: bool,
+    /// Wakes every reader, when there are several: the source remembers only one.
+    readers: Option<Arc<Readers>>,
+}
+
+#[derive(Clone)]
+enum Kept {
+    Data(Bytes),
+    Trailers(HeaderMap),
+}
+
+#[derive(Default)]
+struct Readers(Signal);
+
+impl Wake for Readers {
+    fn wake(self: Arc<Self>) {
+        self.0.notify();
+    }
+}
+
+impl Replay {
+    pub(super) fn new(source: BoxBody, cap: usize) -> Self {
+        let tape = Tape {
+            size: source.size_hint(),
+            source,
+            kept: Some(Vec::new()),
+            frames: 0,
+            room: cap,
+            ended: false,
+            readers: None,
+        };
+        Self {
+            tape: Arc::new(Mutex::new(tape)),
+            frames: 0,
+            bytes: 0,
+        }
+    }
+
+    /// Another reader from the start, if the start is still there.
+    pub(super) fn again(&self) -> Option<Self> {
+        self.tape.locked().kept.as_ref()?;
+        Some(Self {
+            tape: Arc::clone(&self.tape),
+            frames: 0,
+            bytes: 0,
+        })
+    }
+}
+
+impl Tape {
+    fn advance(&mut self, cx: &Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let mut polled =
+            Pin::new(&mut self.source).poll_frame(&mut Context::from_waker(cx.waker()));
+        if polled.is_pending() {
+            let readers = self.readers.get_or_insert_default();
+            readers.0.register(cx.waker());
+            polled = Pin::new(&mut self.source)
+                .poll_frame(&mut Context::from_waker(&Arc::clone(readers).into()));
+        }
+        let frame = std::task::ready!(polled);
+        match &frame {
+            Some(Ok(frame)) => self.keep(frame),
+            Some(Err(_)) => (self.kept, self.frames) = (None, usize::MAX),
+            None => self.ended = true,
+        }
+        self.readers.iter().for_each(|readers| readers.0.notify());
+        Poll::Ready(frame)
+    }
+
+    fn keep(&mut self, frame: &Frame<Bytes>) {
+        self.frames += 1;
+        let size = frame.data_ref().map_or(0, Bytes::len).max(CHUNK_OVERHEAD);
+        match (&mut self.kept, self.room.checked_sub(size)) {
+            (Some(kept), Some(room)) => {
+                kept.extend(
+                    frame
+                        .data_ref()
+                        .cloned()
+                        .map(Kept::Data)
+                        .or_else(|| frame.trailers_ref().cloned().map(Kept::Trailers)),
+                );
+                self.room = room;
+            }
+            _ => self.kept = None,
+        }
+    }
+}
+
+impl Body for Replay {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let this = self.get_mut();
+        let mut tape = this.tape.locked();
+        let frame = if this.frames < tape.frames {
+            match tape
+                .kept
+                .as_ref()
+                .and_then(|kept| kept.get(this.frames))
+                .cloned()
+            {
+                Some(Kept::Data(data)) => Some(Ok(Frame::data(data))),
+                Some(Kept::Trailers(trailers)) => Some(Ok(Frame::trailers(trailers))),
+                None => Some(Err(Overtaken.into())),
+            }
+        } else if tape.ended {
+            None
+        } else {
+            // Once the call has its answer, nobody will read it again.
+            if Arc::strong_count(&this.tape) == 1 {
+                tape.kept = None;
+            }
+            std::task::ready!(tape.advance(cx))
+        };
+        if let Some(Ok(frame)) = &frame {
+            this.frames += 1;
+            this.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let tape = self.tape.locked();
+        self.frames == tape.frames && (tape.ended || tape.source.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let exact = self.tape.locked().size.exact();
+        exact
+            .map(|size| SizeHint::with_exact(size.saturating_sub(self.bytes)))
+            .unwrap_or_default()
+    }
+}
+
+/// Another attempt has read further than the replay cap allows keeping.
+#[derive(Debug)]
+pub(super) struct Overtaken;
+
+impl fmt::Display for Overtaken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the request's body can no longer be replayed")
+    }
+}
+
+impl std::error::Error for Overtaken {}

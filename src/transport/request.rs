@@ -1,0 +1,164 @@
+//! Reading keys, priorities and timeouts from HTTP requests, and copying them for failover.
+
+use std::borrow::Cow;
+use std::str::FromStr;
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue};
+
+use super::Request;
+use super::outcome::is_grpc;
+use crate::cluster::{Attempt, Failover};
+use crate::key::Key;
+use crate::route::Invocation;
+
+const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+/// gRPC's units, each with its length in nanoseconds.
+const UNITS: [(char, u64); 6] = [
+    ('n', 1),
+    ('u', 1_000),
+    ('m', 1_000_000),
+    ('S', 1_000_000_000),
+    ('M', 60_000_000_000),
+    ('H', 3_600_000_000_000),
+];
+const MAX_TIMEOUT_DIGITS: u32 = 8;
+const REPLAY_CAP: usize = 64 * 1024;
+
+/// Takes a key from a header: for hashing, limiting, tags or a split.
+///
+/// ```
+/// use tower_cluster::balance::ConsistentHash;
+/// use tower_cluster::transport::{Request, header};
+///
+/// let by_user: ConsistentHash<Request> = ConsistentHash::new(header("x-user"));
+/// ```
+pub fn header<B>(name: &str) -> impl Fn(&http::Request<B>) -> Key<'_> + Send + Sync + use<B> {
+    // No request has a header whose name is not valid.
+    let name = HeaderName::from_str(name).ok();
+    move |request| {
+        name.as_ref()
+            .and_then(|name| request.headers().get(name))
+            .into()
+    }
+}
+
+/// Takes a priority or a cost from a header, or gives `default` if it holds no such number.
+pub fn header_number<B, N>(
+    name: &str,
+    default: N,
+) -> impl Fn(&http::Request<B>) -> N + Send + Sync + use<B, N>
+where
+    N: FromStr + Copy + Send + Sync,
+{
+    let header = header(name);
+    move |request| {
+        header(request)
+            .bytes()
+            .and_then(|text| str::from_utf8(text).ok()?.parse().ok())
+            .unwrap_or(default)
+    }
+}
+
+/// Takes the path as the key. For gRPC that is `/package.Service/Method`.
+pub fn path<B>(request: &http::Request<B>) -> Key<'_> {
+    request.uri().path().into()
+}
+
+/// Takes a key from an extension, such as the peer's address in a server.
+pub fn extension<B, T: Send + Sync + 'static>(
+    key: impl Fn(&T) -> Key<'_> + Send + Sync,
+) -> impl Fn(&http::Request<B>) -> Key<'_> + Send + Sync {
+    move |request| request.extensions().get().map(&key).into()
+}
+
+/// The method is a gRPC call's bare name, or else the HTTP verb. Arguments are the path's segments.
+/// Attachments are headers, and `:path` and `:method`.
+impl<B> Invocation for http::Request<B> {
+    fn method(&self) -> &str {
+        let name = is_grpc(self.headers())
+            .then(|| self.uri().path().rsplit('/').next())
+            .flatten();
+        name.unwrap_or(self.method().as_str())
+    }
+
+    fn argument(&self, index: usize) -> Option<Cow<'_, str>> {
+        self.uri()
+            .path()
+            .split('/')
+            .skip(1)
+            .nth(index)
+            .map(Cow::Borrowed)
+    }
+
+    fn attachment(&self, key: &str) -> Option<&str> {
+        match key {
+            ":path" => Some(self.uri().path()),
+            ":method" => Some(self.method().as_str()),
+            _ => str::from_utf8(self.headers().get(key)?.as_bytes()).ok(),
+        }
+    }
+}
+
+impl Failover<Request> {
+    /// Failover for HTTP and gRPC, which replays bodies of up to 64 KiB. The clients use this
+    /// unless they are given another, so requests that were never sent are always repeated.
+    pub fn http() -> Self {
+        Self::http_replaying(REPLAY_CAP)
+    }
+
+    /// The same, with another cap. A request is not repeated once more of its body has been sent.
+    pub fn http_replaying(bytes: usize) -> Self {
+        Self::copying(move |request: &mut Request| {
+            let mut copy = Request::new(request.body_mut().again(bytes)?);
+            *copy.method_mut() = request.method().clone();
+            *copy.uri_mut() = request.uri().clone();
+            *copy.headers_mut() = request.headers().clone();
+            *copy.extensions_mut() = request.extensions().clone();
+            Some(copy)
+        })
+    }
+
+    /// Marks GET, HEAD, OPTIONS, TRACE, PUT and DELETE as repeatable, which HTTP says they are.
+    #[must_use]
+    pub fn repeat_idempotent(self) -> Self {
+        self.repeatable(|request| request.method().is_idempotent())
+    }
+
+    /// Marks gRPC methods as repeatable, each named in full, as in `shop.Cart/GetItems`.
+    #[must_use]
+    pub fn repeat_methods(self, methods: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let paths: Vec<_> = methods
+            .into_iter()
+            .map(|method| format!("/{}", method.as_ref().trim_start_matches('/')))
+            .collect();
+        self.repeatable(move |request| paths.iter().any(|path| path == request.uri().path()))
+    }
+}
+
+pub(super) fn grpc_timeout(request: &Request) -> Option<Duration> {
+    let text = request.headers().get(GRPC_TIMEOUT)?.to_str().ok()?;
+    let read = |&(unit, nanos): &(char, u64)| {
+        Duration::from_nanos(nanos).checked_mul(text.strip_suffix(unit)?.parse().ok()?)
+    };
+    UNITS.iter().find_map(read)
+}
+
+/// Tells the server how much of the caller's own deadline is left. The cluster's timeouts end at
+/// the response's head, so they are not sent: the server would cut a stream short.
+pub(super) fn shrink_grpc_timeout(request: &mut Request, attempt: &Attempt<'_>) {
+    let Some(left) = grpc_timeout(request).map(|timeout| timeout.saturating_sub(attempt.elapsed))
+    else {
+        return;
+    };
+    let counts = UNITS
+        .iter()
+        .map(|&(unit, nanos)| (left.as_nanos() / u128::from(nanos), unit));
+    let text = counts
+        .filter(|(count, _)| *count < 10_u128.pow(MAX_TIMEOUT_DIGITS))
+        .map(|(count, unit)| format!("{count}{unit}"))
+        .next();
+    if let Some(value) = text.and_then(|text| HeaderValue::try_from(text).ok()) {
+        request.headers_mut().insert(GRPC_TIMEOUT, value);
+    }
+}

@@ -1,0 +1,58 @@
+//! The cluster's errors as HTTP and gRPC responses.
+
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Response, StatusCode};
+
+use super::outcome::GRPC_STATUS;
+use crate::error::Error;
+
+const DEADLINE_EXCEEDED: u16 = 4;
+const RESOURCE_EXHAUSTED: u16 = 8;
+const INTERNAL: u16 = 13;
+const UNAVAILABLE: u16 = 14;
+
+/// The HTTP status and the gRPC code that fit `error`.
+pub(super) fn statuses<E>(error: &Error<E>) -> (StatusCode, u16) {
+    match error {
+        Error::Limited { .. } | Error::Busy | Error::TooCostly => {
+            (StatusCode::TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED)
+        }
+        Error::TimedOut => (StatusCode::GATEWAY_TIMEOUT, DEADLINE_EXCEEDED),
+        Error::Panicked => (StatusCode::INTERNAL_SERVER_ERROR, INTERNAL),
+        Error::Provider(_) => (StatusCode::BAD_GATEWAY, UNAVAILABLE),
+        Error::NoProvider { .. } | Error::NoRoute | Error::BreakerOpen { .. } | Error::Closed => {
+            (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE)
+        }
+    }
+}
+
+/// What a gateway answers for `error`: 429 for a limit, 502, 503 or 504 for the rest, with
+/// `Retry-After` if that is known. The body is empty, so it gives nothing away.
+pub fn error_response<B: Default, E>(error: &Error<E>) -> Response<B> {
+    let mut response = Response::default();
+    *response.status_mut() = statuses(error).0;
+    if let Some(wait) = error.retry_after() {
+        response
+            .headers_mut()
+            .insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).into());
+    }
+    response
+}
+
+/// The same for a gRPC caller, as a response that has only trailers.
+pub(super) fn grpc_error_response<B: Default, E>(error: &Error<E>) -> Response<B> {
+    let mut response = Response::default();
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert(GRPC_STATUS, statuses(error).1.into());
+    if let Some(millis) = pushback_millis(error) {
+        headers.insert(GRPC_PUSHBACK, millis.into());
+    }
+    response
+}
+
+pub(super) const GRPC_PUSHBACK: &str = "grpc-retry-pushback-ms";
+
+pub(super) fn pushback_millis<E>(error: &Error<E>) -> Option<u64> {
+    Some(error.retry_after()?.as_nanos().div_ceil(1_000_000) as u64)
+}
