@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::hint::black_box;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -14,10 +15,12 @@ use tower::buffer::Buffer;
 use tower::discover::ServiceList;
 use tower::limit::{RateLimit, rate::Rate};
 use tower::load::{CompleteOnResponse, PeakEwma, PendingRequests};
-use tower::{BoxError, Service, ServiceExt};
+use tower::retry::budget::{Budget, TpsBudget};
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 use tower_cluster::balance::{ConsistentHash, LeastActive, WeightedRandom};
 use tower_cluster::limit::TokenBucket;
-use tower_cluster::{Builder, Cluster, ProviderService};
+use tower_cluster::route::{Conditions, Invocation, Tags};
+use tower_cluster::{Builder, Cluster, Description, Failover, ProviderService};
 
 const SIZES: [usize; 2] = [10, 1000];
 /// Calls a second for each provider: a limit that is checked and never reached.
@@ -28,31 +31,33 @@ const TASKS: u64 = 64;
 #[derive(Clone)]
 struct Echo;
 
-impl Service<u64> for Echo {
-    type Response = u64;
+impl<Req> Service<Req> for Echo {
+    type Response = Req;
     type Error = Infallible;
-    type Future = Ready<Result<u64, Infallible>>;
+    type Future = Ready<Result<Req, Infallible>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: u64) -> Self::Future {
+    fn call(&mut self, request: Req) -> Self::Future {
         ready(Ok(request))
     }
 }
 
-fn ours<S: ProviderService<u64> + Clone>(
-    builder: Builder<S, u64>,
-    provider: S,
-    size: usize,
-) -> Cluster<S, u64> {
-    let providers = (0..size).map(|index| {
-        (
-            format!("10.0.{}.{}:80", index / 256, index % 256),
-            provider.clone(),
-        )
-    });
+fn ours<S, Req>(builder: Builder<S, Req>, provider: S, size: usize) -> Cluster<S, Req>
+where
+    S: ProviderService<Req> + Clone + 'static,
+    Req: Send + 'static,
+{
+    let describe = |index: usize| {
+        let provider = Description::new(format!("10.0.{}.{}:80", index / 256, index % 256))
+            .tag(["blue", "green"][index % 2]);
+        provider
+            .param("role", ["primary", "replica"][index / 2 % 2])
+            .zone(["east", "west", "south"][index / 4 % 3])
+    };
+    let providers = (0..size).map(|index| (describe(index), provider.clone()));
     builder
         .limit_each(TokenBucket::per_second(RATE))
         .list(providers)
@@ -67,17 +72,17 @@ fn tower_pending(
     size: usize,
 ) -> impl Service<u64, Response = u64, Error = BoxError, Future: Send> + Send {
     let provider = |_| PendingRequests::new(limited(Echo), CompleteOnResponse::default());
-    Balance::new(ServiceList::new(
+    Balance::new(ServiceList::new::<u64>(
         (0..size).map(provider).collect::<Vec<_>>(),
     ))
 }
 
-fn tower_peak_ewma<S>(
+fn tower_peak_ewma<S, Req: Send>(
     provider: S,
     size: usize,
-) -> impl Service<u64, Response = u64, Error = BoxError, Future: Send> + Send
+) -> impl Service<Req, Response = S::Response, Error = BoxError, Future: Send> + Send
 where
-    S: Service<u64, Response = u64, Error = Infallible, Future: Send> + Clone + Send,
+    S: Service<Req, Error = Infallible, Future: Send> + Clone + Send,
 {
     let (rtt, decay_nanos) = (Duration::from_millis(30), 10e9);
     let provider = |_| {
@@ -88,20 +93,20 @@ where
             CompleteOnResponse::default(),
         )
     };
-    Balance::new(ServiceList::new(
+    Balance::new(ServiceList::new::<Req>(
         (0..size).map(provider).collect::<Vec<_>>(),
     ))
 }
 
 /// Times `ready`, `call` and the reply, in a task, with `held` other calls left open.
-fn time<S>(
+fn time<S, Req: From<u64> + Send + 'static>(
     group: &mut BenchmarkGroup<'_, WallTime>,
     who: &str,
     size: usize,
     held: usize,
     make: impl FnOnce() -> S,
 ) where
-    S: Service<u64, Error: std::fmt::Debug, Future: Send> + Send + 'static,
+    S: Service<Req, Error: std::fmt::Debug, Future: Send> + Send + 'static,
 {
     let runtime = runtime::Builder::new_current_thread()
         .enable_time()
@@ -110,7 +115,7 @@ fn time<S>(
     let (service, _held) = runtime.block_on(async {
         let (mut service, mut open) = (make(), Vec::new());
         for request in 0..held {
-            open.push(service.ready().await.unwrap().call(request as u64));
+            open.push(service.ready().await.unwrap().call((request as u64).into()));
         }
         (service, open)
     });
@@ -121,7 +126,7 @@ fn time<S>(
             let task = runtime.spawn(async move {
                 let start = Instant::now();
                 for request in 0..calls {
-                    let reply = taken.ready().await.unwrap().call(black_box(request));
+                    let reply = taken.ready().await.unwrap().call(black_box(request).into());
                     black_box(reply.await.unwrap());
                 }
                 (taken, start.elapsed())
@@ -140,10 +145,10 @@ fn against_pending(
 ) {
     let mut group = criterion.benchmark_group(name);
     for size in SIZES {
-        time(&mut group, "ours", size, 0, || {
+        time::<_, u64>(&mut group, "ours", size, 0, || {
             ours(configure(Cluster::builder()), Echo, size)
         });
-        time(&mut group, "tower", size, 0, || tower_pending(size));
+        time::<_, u64>(&mut group, "tower", size, 0, || tower_pending(size));
     }
 }
 
@@ -164,10 +169,10 @@ fn idle(criterion: &mut Criterion) {
     });
     let mut group = criterion.benchmark_group("call_default");
     for size in SIZES {
-        time(&mut group, "ours", size, 0, || {
+        time::<_, u64>(&mut group, "ours", size, 0, || {
             ours(Cluster::builder(), Echo, size)
         });
-        time(&mut group, "tower", size, 0, || tower_peak_ewma(Echo, size));
+        time::<_, u64>(&mut group, "tower", size, 0, || tower_peak_ewma(Echo, size));
     }
 }
 
@@ -179,10 +184,10 @@ fn busy(criterion: &mut Criterion) {
         .zip([LeastActive::new(), LeastActive::power_of_two()])
     {
         let held = size * 5 / 2;
-        time(&mut group, "ours", size, held, || {
+        time::<_, u64>(&mut group, "ours", size, held, || {
             ours(Cluster::builder().balance(strategy), Echo, size)
         });
-        time(&mut group, "tower", size, held, || tower_pending(size));
+        time::<_, u64>(&mut group, "tower", size, held, || tower_pending(size));
     }
 }
 
@@ -239,9 +244,101 @@ fn shared(criterion: &mut Criterion) {
     }
 }
 
+/// A call with a tag and a method, for routers to read.
+#[derive(Clone, Copy)]
+struct Call(u64);
+
+impl From<u64> for Call {
+    fn from(number: u64) -> Self {
+        Self(number)
+    }
+}
+
+impl Invocation for Call {
+    fn method(&self) -> &str {
+        ["findUser", "findOrder", "saveUser", "ping"][self.0 as usize % 4]
+    }
+
+    fn attachment(&self, key: &str) -> Option<&str> {
+        (key == "tag").then_some(["blue", "green"][self.0 as usize / 4 % 2])
+    }
+}
+
+fn with_rules<S: ProviderService<Call> + 'static>(builder: Builder<S, Call>) -> Builder<S, Call> {
+    let rules = [
+        "method = find* => role = replica",
+        "method = save* => role = primary",
+        "=> zone != south",
+    ];
+    builder
+        .route(Tags::new(|call: &Call| call.attachment("tag").into()))
+        .route(Conditions::parse(rules).unwrap())
+}
+
+fn routed(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("call_routed");
+    time::<_, Call>(&mut group, "ours", 1000, 0, || {
+        ours(with_rules(Cluster::builder()), Echo, 1000)
+    });
+    time::<_, Call>(&mut group, "unrouted", 1000, 0, || {
+        ours(Cluster::builder(), Echo, 1000)
+    });
+}
+
+/// Up to two retries, within a budget, as ours has by default.
+#[derive(Clone)]
+struct Retries(u32, Arc<TpsBudget>);
+
+impl<T> tower::retry::Policy<Call, T, BoxError> for Retries {
+    type Future = Ready<()>;
+
+    fn retry(&mut self, _: &mut Call, result: &mut Result<T, BoxError>) -> Option<Ready<()>> {
+        if result.is_ok() {
+            self.1.deposit();
+            return None;
+        }
+        self.0 = self.0.checked_sub(1)?;
+        self.1.withdraw().then(|| ready(()))
+    }
+
+    fn clone_request(&mut self, call: &Call) -> Option<Call> {
+        Some(*call)
+    }
+}
+
+fn full(criterion: &mut Criterion) {
+    let yields_once = tower::service_fn(|_: Call| {
+        let mut has_yielded = false;
+        std::future::poll_fn(move |cx| match std::mem::replace(&mut has_yielded, true) {
+            true => Poll::Ready(Ok::<_, Infallible>(())),
+            false => (cx.waker().wake_by_ref(), Poll::Pending).1,
+        })
+    });
+    let (mut group, timeout) = (
+        criterion.benchmark_group("call_full"),
+        Duration::from_secs(10),
+    );
+    for size in SIZES {
+        let builder = || {
+            with_rules(Cluster::builder())
+                .timeout(timeout)
+                .failover(Failover::new().repeatable(|_| true))
+        };
+        time(&mut group, "ours", size, 0, || {
+            ours(builder(), yields_once, size)
+        });
+        time(&mut group, "tower", size, 0, || {
+            let outer = ServiceBuilder::new()
+                .timeout(timeout)
+                .retry(Retries(2, Arc::default()));
+            outer.service(Buffer::new(tower_peak_ewma(yields_once, size), 1024))
+        });
+    }
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = idle, busy, shared
+    targets = idle, busy, shared, routed, full
 }
 criterion_main!(benches);

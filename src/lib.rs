@@ -1,4 +1,44 @@
 //! Load balancing, routing, rate limits and failover for any tower client, in one `Service`.
+//!
+//! A [`Cluster`] holds many providers, each a [`tower::Service`], and is one itself:
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower::{BoxError, ServiceExt, service_fn};
+//! use tower_cluster::limit::TokenBucket;
+//! use tower_cluster::{Cluster, Description, Error};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), BoxError> {
+//! let connect = |name| service_fn(move |()| async move { Ok::<_, BoxError>(name) });
+//! let cluster = Cluster::builder()
+//!     .limit_each(TokenBucket::per_minute(1))
+//!     .timeout(Duration::from_secs(1))
+//!     .list([
+//!         (Description::new("large").weight(300), connect("large")),
+//!         (Description::new("small"), connect("small")),
+//!     ])?;
+//!
+//! // A provider with no token is passed over, so a call is refused only when none has one.
+//! assert_ne!(cluster.clone().oneshot(()).await?, cluster.clone().oneshot(()).await?);
+//! assert!(matches!(cluster.oneshot(()).await, Err(Error::Limited { .. })));
+//! # Ok(()) }
+//! ```
+//!
+//! Each call is [routed](route) to the providers that may take it, [balanced](balance) among those
+//! that are [healthy](health), and [limited](limit). Every setting is on the [`Builder`]. By default a
+//! cluster follows weights, avoids slow providers, ejects failing ones, and has no timeout.
+//!
+//! | To | See |
+//! |---|---|
+//! | Call HTTP or gRPC servers | The module `transport`, with the feature `http` or `grpc` |
+//! | Follow a registry, or change providers | [`Builder::discover`], [`Handle`] |
+//! | Retry or hedge | [`Failover`] |
+//! | Limit a server, or anything else | [`limit::LimitLayer`], [`limit::Throttle`] |
+//! | Shard without a cluster | [`balance::Ring`] |
+//! | Read it all from a file | The module `config`, with that feature |
+//!
+//! With all features, the module `manual` has a page on each subject.
 
 pub mod balance;
 mod cluster;
@@ -9,6 +49,15 @@ mod error;
 pub mod health;
 mod key;
 pub mod limit;
+#[cfg(all(
+    any(doc, doctest),
+    feature = "config",
+    feature = "dns",
+    feature = "grpc",
+    feature = "redis",
+    feature = "tls"
+))]
+pub mod manual;
 mod provider;
 mod random;
 pub mod route;

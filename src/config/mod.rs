@@ -1,6 +1,6 @@
 //! A whole cluster from a TOML, YAML or JSON file, and changes to it while it runs.
 //!
-//! The format is in the [manual](crate::manual::configuration).
+//! The format is in the manual, under Configuration.
 
 mod address_pattern;
 mod balance;

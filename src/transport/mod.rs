@@ -1,7 +1,7 @@
 //! HTTP and gRPC clients: from addresses or a DNS name to a cluster that holds its own connections.
 //!
 //! Finish a [`Builder`](crate::Builder) with `http` or `grpc`, and give it a [`Transport`].
-//! The [manual](crate::manual::http_and_grpc) has the whole story.
+//! The manual has more, under HTTP and gRPC.
 
 mod body;
 mod client;

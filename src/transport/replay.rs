@@ -141,7 +141,7 @@ impl Body for Replay {
             {
                 Some(Kept::Data(data)) => Some(Ok(Frame::data(data))),
                 Some(Kept::Trailers(trailers)) => Some(Ok(Frame::trailers(trailers))),
-                None => Some(Err(Overtaken.into())),
+                None => Some(Err(Overtaken(Overtaken::REASON.into()).into())),
             }
         } else if tape.ended {
             None
@@ -174,7 +174,12 @@ impl Body for Replay {
 
 /// Another attempt has read further than the replay cap allows keeping.
 #[derive(Debug)]
-pub(super) struct Overtaken;
+pub(super) struct Overtaken(h2::Error);
+
+impl Overtaken {
+    /// hyper resets an HTTP/2 stream with the reason that it finds among an error's causes.
+    pub(super) const REASON: h2::Reason = h2::Reason::CANCEL;
+}
 
 impl fmt::Display for Overtaken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -182,4 +187,8 @@ impl fmt::Display for Overtaken {
     }
 }
 
-impl std::error::Error for Overtaken {}
+impl std::error::Error for Overtaken {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0)
+    }
+}

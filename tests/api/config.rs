@@ -440,3 +440,23 @@ async fn a_dubbo_url_gives_weight_tag_and_warm_up() {
             .contains("secret")
     );
 }
+
+#[test]
+fn the_manuals_samples_are_valid() {
+    for page in [
+        include_str!("../../docs/configuration.md"),
+        include_str!("../../docs/from-dubbo.md"),
+    ] {
+        let samples: Vec<_> = page
+            .split("```toml")
+            .skip(1)
+            .filter_map(|rest| rest.split("```").next())
+            .collect();
+        assert!(
+            !samples.is_empty()
+                && samples.iter().all(
+                    |sample| Format::Toml.parse::<Config>(sample).unwrap() != Config::default()
+                )
+        );
+    }
+}

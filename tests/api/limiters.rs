@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::join_all;
 use proptest::prelude::*;
 use tokio::time::{advance, sleep};
@@ -453,4 +454,33 @@ fn a_reserved_share_is_open_only_to_its_priority() {
     };
     assert_eq!(throttle.check(8), Err(Refusal::TooCostly));
     assert_eq!((passing(4), passing(5)), (7, 3));
+}
+
+#[tokio::test]
+#[ignore = "needs a release build, and 20 s of a quiet machine"]
+async fn a_leaky_bucket_holds_its_rate_on_the_real_clock() {
+    for (rate, calls) in [
+        (0.1, 2),
+        (170.0, 500),
+        (5000.0, 15_000),
+        (50_000.0, 150_000),
+    ] {
+        let throttle = Throttle::builder(LeakyBucket::per_second(rate))
+            .max_wait(secs(60))
+            .build()
+            .unwrap();
+        let start = std::time::Instant::now();
+        let all = futures_util::stream::iter(0..calls)
+            .map(|_| throttle.acquire(1))
+            .buffered(5000);
+        assert_eq!(
+            all.filter(|grant| std::future::ready(grant.is_ok()))
+                .count()
+                .await,
+            calls
+        );
+        let measured = (calls - 1) as f64 / start.elapsed().as_secs_f64();
+        println!("{measured:.4} a second for {rate}");
+        assert!((0.99..=1.0).contains(&(measured / rate)));
+    }
 }

@@ -43,7 +43,9 @@ fn events_say_why_and_show_no_key() {
     }
     let (log, subscriber) = (
         Log::default(),
-        tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE),
+        tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_max_level(tracing::Level::TRACE),
     );
     let writer = log.clone();
     // With a single subscriber, tracing lets other tests' threads decide that nobody listens.

@@ -8,4 +8,6 @@ mod http;
 #[path = "../support/process.rs"]
 mod process;
 mod server;
+#[cfg(target_os = "linux")]
+mod soak;
 mod trials;

@@ -78,10 +78,13 @@ impl Server {
                 PemObject::from_pem_slice(certificate.as_bytes()),
                 PemObject::from_pem_slice(key.as_bytes()),
             );
-            let mut config = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider())).with_safe_default_protocol_versions().unwrap()
-                .with_no_client_auth()
-                .with_single_cert(vec![chain.unwrap()], key.unwrap())
-                .unwrap();
+            let mut config =
+                ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+                    .with_safe_default_protocol_versions()
+                    .unwrap()
+                    .with_no_client_auth()
+                    .with_single_cert(vec![chain.unwrap()], key.unwrap())
+                    .unwrap();
             config.alpn_protocols = vec![b"h2".to_vec()];
             TlsAcceptor::from(Arc::new(config))
         });

@@ -149,7 +149,7 @@ async fn passwords_and_tls_work_and_a_wrong_one_is_a_clear_error_that_hides_it()
     let wrong: [(StoreBuilder, &str); 5] = [
         (
             Store::single(format!("redis://:s3cret-not@{}", redis.address)).start_even_if_down(),
-            "authentication",
+            "password",
         ),
         (
             Store::single(redis.url()).start_even_if_down(),

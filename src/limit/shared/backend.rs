@@ -67,7 +67,7 @@ impl Backend {
             Layout::Single(url) => Self::Single(Box::new(match certificates {
                 Some(certificates) => Client::build_with_tls(url, certificates)?,
                 None => Client::open(url)?,
-})),
+            })),
             Layout::Cluster(nodes) => {
                 let builder = certificates
                     .into_iter()
@@ -197,7 +197,10 @@ impl Link {
             ))
         };
         let take = |order| {
-            let answer = tokio::time::timeout(timeout, self.clone().take_one(order));
+            let answer = tokio::time::timeout_at(
+                Order::deadline(order, timeout),
+                self.clone().take_one(order),
+            );
             futures_util::FutureExt::map(answer, |answer| answer.unwrap_or_else(|_| Err(silent())))
         };
         join_all(orders.iter().map(take)).await

@@ -298,6 +298,11 @@ impl State {
 }
 
 impl Order {
+    /// When the calls that wait for it must be decided without it.
+    pub(super) fn deadline(&self, timeout: Duration) -> Instant {
+        self.placed.1 + timeout
+    }
+
     /// Hands the store's answer to the lease; `None` if there is none.
     pub(super) fn settle(self, answer: Option<Answer>) {
         let (placed, now) = (self.placed.0, self.placed.0 + self.placed.1.elapsed());

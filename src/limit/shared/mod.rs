@@ -1,7 +1,7 @@
 //! One quota for many processes, counted in Redis or Valkey.
 //!
 //! A client leases permits in batches that follow its demand, so a call normally touches only
-//! local memory. The [manual](crate::manual::shared_limits) has the bounds and the key layout.
+//! local memory. The manual has the bounds and the key layout.
 //!
 //! ```no_run
 //! use tower_cluster::limit::shared::{Shareable, Store};
@@ -15,6 +15,7 @@
 //! ```
 
 mod backend;
+mod courier;
 mod lease;
 mod quota;
 mod store;

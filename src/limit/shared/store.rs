@@ -1,28 +1,18 @@
-//! The connection to Redis, and the task that carries orders over it.
+//! The connection to Redis: its settings and its status.
 
 use std::fmt;
-use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::future::{Either, select};
-use futures_util::stream::FuturesUnordered;
-use redis::{RedisError, RedisResult};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::time::{sleep, timeout};
+use redis::RedisError;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use super::backend::{Backend, Layout, Link};
+use super::backend::{Backend, Layout};
+use super::courier::{Courier, Health, connect};
 use super::lease::Order;
 use crate::error::{ConfigError, ensure_span};
 use crate::sync::Lock;
-use crate::trace::event;
-
-const MAX_BATCH: usize = 256;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const RECONNECT: Duration = Duration::from_millis(250);
 
 /// A connection to Redis or Valkey for shared limits. Clones share it. It reconnects by itself.
 #[derive(Clone)]
@@ -33,14 +23,6 @@ struct Inner {
     orders: UnboundedSender<Order>,
     health: Arc<Health>,
     timeout: Duration,
-}
-
-#[derive(Default)]
-struct Health {
-    prefix: String,
-    is_up: AtomicBool,
-    commands: AtomicU64,
-    error: Mutex<Option<String>>,
 }
 
 /// A [`Store`] at one moment.
@@ -209,117 +191,5 @@ impl fmt::Debug for StoreBuilder {
         f.debug_struct("StoreBuilder")
             .field("prefix", &self.prefix)
             .finish_non_exhaustive()
-    }
-}
-
-async fn connect(backend: &mut Backend) -> RedisResult<Link> {
-    timeout(CONNECT_TIMEOUT, backend.connect())
-        .await
-        .map_err(std::io::Error::from)?
-}
-
-impl Health {
-    fn connected(&self, attempt: RedisResult<Link>) -> Option<Link> {
-        self.set_up(attempt.is_ok());
-        attempt.inspect_err(|error| self.failed(error)).ok()
-    }
-
-    fn set_up(&self, is_up: bool) {
-        #[cfg(feature = "metrics")]
-        metrics::gauge!("tower_cluster_store_up", "store" => self.prefix.clone())
-            .set(u8::from(is_up));
-        match (self.is_up.swap(is_up, Relaxed), is_up) {
-            (true, false) => event!(
-                WARN,
-                "store down; shared limits follow their outage policy",
-                store = self.prefix
-            ),
-            (false, true) => event!(INFO, "store up", store = self.prefix),
-            _ => {}
-        }
-    }
-
-    fn failed(&self, error: &RedisError) {
-        #[cfg(feature = "metrics")]
-        metrics::counter!("tower_cluster_store_errors_total", "store" => self.prefix.clone())
-            .increment(1);
-        let error = Some(error.to_string());
-        if std::mem::replace(&mut *self.error.locked(), error.clone()) != error {
-            event!(
-                WARN,
-                "store request failed",
-                store = self.prefix,
-                error = error
-            );
-        }
-    }
-}
-
-struct Courier {
-    inbox: UnboundedReceiver<Order>,
-    health: Arc<Health>,
-    timeout: Duration,
-}
-
-impl Courier {
-    /// Runs until the last handle and the last limit are gone.
-    async fn run(mut self, mut backend: Backend, mut link: Option<Link>) -> Option<()> {
-        loop {
-            if let Some(link) = link {
-                self.carry(link).await?;
-            }
-            let turn_away = async {
-                while let Some(order) = self.inbox.recv().await {
-                    order.settle(None);
-                }
-            };
-            let reconnect = async {
-                sleep(RECONNECT).await;
-                connect(&mut backend).await
-            };
-            link = match select(pin!(turn_away), pin!(reconnect)).await {
-                Either::Left(_) => return None,
-                Either::Right((attempt, _)) => self.health.connected(attempt),
-            };
-        }
-    }
-
-    /// Carries orders until the link breaks, or with `None` until there can be no more.
-    async fn carry(&mut self, link: Link) -> Option<()> {
-        let (health, timeout) = (&*self.health, self.timeout);
-        let deliver = async |link: Link, orders: Vec<Order>| {
-            health.commands.fetch_add(orders.len() as u64, Relaxed);
-            let answers = link.clone().take(&orders, timeout).await;
-            for (order, answer) in orders.into_iter().zip(answers) {
-                if let Err(error) = &answer {
-                    health.failed(error);
-                    if link.is_broken_by(error) {
-                        health.set_up(false);
-                    }
-                }
-                order.settle(answer.ok());
-            }
-        };
-        let mut out = FuturesUnordered::new();
-        while health.is_up.load(Relaxed) {
-            let mut orders = Vec::new();
-            let next = std::future::poll_fn(|cx| match out.poll_next_unpin(cx) {
-                std::task::Poll::Ready(Some(())) => std::task::Poll::Ready(None),
-                _ => self
-                    .inbox
-                    .poll_recv_many(cx, &mut orders, MAX_BATCH)
-                    .map(Some),
-            });
-            match next.await {
-                Some(0) => return None,
-                Some(_) => out.push(deliver(link.clone(), orders)),
-                None => {}
-            }
-        }
-        while let Ok(order) = self.inbox.try_recv() {
-            order.settle(None);
-        }
-        out.collect::<()>().await;
-        Some(())
     }
 }

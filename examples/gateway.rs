@@ -1,0 +1,77 @@
+//! An axum reverse proxy that limits each user, and keeps each user on one backend.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::response::Response;
+use tokio::net::TcpListener;
+use tower::BoxError;
+use tower_cluster::balance::ConsistentHash;
+use tower_cluster::limit::{Concurrency, LimitLayer, Quota, Throttle, TokenBucket};
+use tower_cluster::transport::{HttpClient, Transport, error_response, header};
+use tower_cluster::{Cluster, Failover};
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    let mut backends = Vec::new();
+    for name in ["backend-1", "backend-2", "backend-3"] {
+        backends.push(serve(Router::new().fallback(async move || name)).await?);
+    }
+    let upstream = Cluster::builder()
+        .balance(ConsistentHash::new(header("x-user")))
+        .limit_each(Concurrency::new(100))
+        .failover(Failover::http().repeat_idempotent())
+        .timeout(Duration::from_secs(5))
+        .http(Transport::addresses(backends))?;
+    let per_user = Throttle::new(TokenBucket::per_minute(2).per_key())?;
+    let limits = LimitLayer::new(per_user).key(header("x-user")).http();
+    let gateway = serve(
+        Router::new()
+            .fallback(proxy)
+            .layer(limits)
+            .with_state(upstream),
+    )
+    .await?;
+
+    // One user's 429 says nothing of the next user, so this client does not pause for it.
+    let client =
+        Cluster::builder().http(Transport::addresses([gateway]).max_pause(Duration::ZERO))?;
+    for user in ["ann", "ann", "ann", "bob", "cy"] {
+        let (head, body) = client
+            .send(
+                Request::get("/")
+                    .header("x-user", user)
+                    .body(Body::empty())?,
+            )
+            .await?
+            .into_parts();
+        let body = axum::body::to_bytes(Body::new(body), 1024).await?;
+        let retry_after = head
+            .headers
+            .get("retry-after")
+            .map(|seconds| format!("retry after {seconds:?} s"));
+        println!(
+            "{user}: {} {}",
+            head.status,
+            retry_after.unwrap_or(String::from_utf8(body.into())?)
+        );
+    }
+    Ok(())
+}
+
+async fn proxy(State(upstream): State<HttpClient>, request: Request) -> Response {
+    match upstream.send(request).await {
+        Ok(response) => response.map(Body::new),
+        Err(error) => error_response(&error),
+    }
+}
+
+async fn serve(router: Router) -> Result<SocketAddr, BoxError> {
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let address = listener.local_addr()?;
+    tokio::spawn(axum::serve(listener, router).into_future());
+    Ok(address)
+}
