@@ -94,14 +94,18 @@ fn grpc(criterion: &mut Criterion) {
             &clients,
             ("ours", tasks),
             &ours,
-            async |mut client| _ = client.check(HealthCheckRequest::default()).await.unwrap(),
+            |mut client| async move {
+                client.check(HealthCheckRequest::default()).await.unwrap();
+            },
         );
         time(
             group,
             &clients,
             ("tonic", tasks),
             &tonic,
-            async |mut client| _ = client.check(HealthCheckRequest::default()).await.unwrap(),
+            |mut client| async move {
+                client.check(HealthCheckRequest::default()).await.unwrap();
+            },
         );
     }
 }
@@ -133,7 +137,7 @@ fn http(criterion: &mut Criterion) {
             &clients,
             ("ours", tasks),
             &ours,
-            async |(client, uri)| {
+            |(client, uri)| async move {
                 let request = http::Request::get(uri).body(Empty::<Bytes>::new()).unwrap();
                 client.send(request).await.unwrap().collect().await.unwrap();
             },
@@ -143,7 +147,9 @@ fn http(criterion: &mut Criterion) {
             &clients,
             ("hyper", tasks),
             &hyper,
-            async |(client, uri)| _ = client.get(uri).await.unwrap().collect().await.unwrap(),
+            |(client, uri)| async move {
+                client.get(uri).await.unwrap().collect().await.unwrap();
+            },
         );
     }
 }
@@ -201,14 +207,14 @@ fn shared_limit(criterion: &mut Criterion) {
             &clients,
             ("ours", tasks),
             &ours,
-            async |throttle| _ = throttle.acquire(1).await.unwrap(),
+            |throttle| async move { drop(throttle.acquire(1).await.unwrap()) },
         );
         time(
             &mut group,
             &clients,
             ("round_trip", tasks),
             &round_trip,
-            async |(mut connection, script)| {
+            |(mut connection, script)| async move {
                 script
                     .key("counter")
                     .invoke_async::<u64>(&mut connection)

@@ -45,6 +45,9 @@ pub(crate) fn below(bits: u64, bound: u64) -> u64 {
 /// Folds two identifiers into one.
 #[inline]
 pub(crate) fn mix(first: u64, second: u64) -> u64 {
-    let pair = u128::from(first) << 64 | u128::from(second);
-    xxhash_rust::xxh3::xxh3_64(&pair.to_le_bytes())
+    // Two odd constants with well-mixed bits: from the golden ratio, and from π.
+    let product =
+        u128::from(first ^ 0x9e37_79b9_7f4a_7c15) * u128::from(second ^ 0x243f_6a88_85a3_08d3);
+    let folded = (product >> 64) as u64 ^ product as u64;
+    folded.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32)
 }

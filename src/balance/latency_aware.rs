@@ -11,6 +11,8 @@ const FAILURE_PENALTY: f32 = 100.0;
 /// How much better a provider of another weight must be. At 1, a light one would win every time
 /// that a heavy one had a single call in flight.
 const MARGIN: f32 = 1.3;
+/// Once a first pick has fallen through, each draw may have to ask many limiters.
+const FILTERED_SAMPLE: usize = 4;
 
 /// Draws a provider by weight, and keeps it if it is idle and about as quick as the fleet. If not,
 /// further draws replace it when they are clearly better by calls in flight, recent latency and
@@ -118,6 +120,11 @@ impl<Req> LoadBalance<Req> for LatencyAware {
         let best = match self.sample {
             Some(_) if self.is_good_enough(first) => drawn,
             Some(sample) => {
+                let sample = if candidates.filter.is_some() {
+                    sample.min(FILTERED_SAMPLE)
+                } else {
+                    sample
+                };
                 // More draws than twice the subset would only repeat themselves.
                 let draws = (1..sample.min(2 * candidates.subset().len() + 2))
                     .filter_map(|_| candidates.draw());

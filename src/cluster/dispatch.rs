@@ -226,7 +226,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn route<'s, T>(
         &'s self,
         run: impl FnOnce(&'a route::Chain<Req>, route::Context<'_>) -> T,
@@ -324,7 +324,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
     ) -> Result<(), Obstacle> {
         let own = member.limiter.as_deref();
         if let Some(bucket) = &member.bucket {
-            turn.take(&**bucket, self.demand, provider.id(), |_| {})
+            turn.take_alone(bucket, self.demand, provider.id())
                 .map_err(Obstacle::Busy)?;
         } else if let Some(own) = own {
             turn.take(own, self.demand, provider.id(), |grant| call.hold(grant))
@@ -337,6 +337,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         {
             own.inspect(|own| own.undo(&self.demand.ask(turn.date), turn.date));
             call.end();
+            self.shared.ward.note_change();
             return Err(Obstacle::Cluster(blocked));
         }
         Ok(())

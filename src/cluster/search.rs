@@ -12,6 +12,7 @@ use crate::limit::Wait;
 use crate::limit::line::{Blocked, Cause, Turn};
 use crate::provider::{InFlight, Subset};
 use crate::random::mix;
+use crate::sync::Lock;
 use crate::time::Time;
 use crate::trace::event;
 
@@ -59,6 +60,22 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             }),
         ];
         let resource = self.resource(subset);
+        let changes = self.shared.ward.changes();
+        // A scan that found no token holds until one is due, so a flood of refusals need not repeat it.
+        let is_routine = self.shared.hooks.demand.is_plain()
+            && self.turn.is_first_look()
+            && matches!(first, Some((Pick::Prefer(_), Obstacle::Busy(_))));
+        if is_routine
+            && let (until, seen) = *subset.dry.locked()
+            && self.turn.now < until
+            && seen == changes
+        {
+            return Err(Blocked {
+                until,
+                may_wake: false,
+                ..Blocked::on(resource, Cause::Limit)
+            });
+        }
         // Waiters for one key queue under the whole set, but it is each provider's limit that is asked.
         let is_behind_key = Cell::new(false);
         let queued = |asked, scope| {
@@ -97,6 +114,12 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             blocked.until = probes
                 .filter(|&time| time > self.turn.now)
                 .fold(blocked.until, Time::min);
+        }
+        if is_routine
+            && (blocked.resource, blocked.cause, blocked.may_wake)
+                == (resource, Cause::Limit, false)
+        {
+            *subset.dry.locked() = (blocked.until, changes);
         }
         Err(blocked)
     }
@@ -168,7 +191,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
                 }
                 (_, Obstacle::Busy(blocked)) => {
                     // Counted once for each call, not again for each look that the line takes.
-                    if self.turn.waker.is_none() && self.turn.queued.is_none() {
+                    if self.turn.is_first_look() {
                         fleet[index].presence.pass_over();
                         let why = if blocked.until == Time::NEVER {
                             "not ready or no slot"
@@ -181,6 +204,13 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
                             provider = fleet[index].name(),
                             why = why
                         );
+                    }
+                    // With others waiting, the line may know that a scan would find nothing.
+                    if self.turn.is_first_look()
+                        && subset.len() > MAX_FORECAST
+                        && self.shared.line.waiting() > 0
+                    {
+                        return Some(Err(Blocked::on(resource, Cause::Deciding)));
                     }
                     soonest.note(blocked);
                     candidates.filter = Some(&has_room);

@@ -332,7 +332,7 @@ impl<S, Req> Entry<S, Req> {
             )
         };
         // Without its limit a provider is better left alone than flooded.
-        match contain(|| wanted.map(succeed)) {
+        match self.endpoint.alone(|| contain(|| wanted.map(succeed))) {
             Some(limit) => self.limit = limit,
             None => self
                 .endpoint

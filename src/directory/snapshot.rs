@@ -62,6 +62,7 @@ pub(crate) struct Member<S, Req> {
     pub(crate) endpoint: Arc<Endpoint<S, Req>>,
     pub(crate) limiter: Option<Arc<dyn Limiter>>,
     /// The same limiter, if it is the usual kind, so that calls can have its few steps inlined.
+    /// Only the holder of the endpoint's lock may take from it or retune it.
     pub(crate) bucket: Option<Arc<AtomicBucket>>,
 }
 

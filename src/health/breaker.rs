@@ -144,6 +144,7 @@ pub(crate) enum Passage {
 
 /// The state of one [`Breaker`].
 #[derive(Debug, Default)]
+#[repr(C)]
 pub(crate) struct Circuit {
     /// When the next probe may go; zero while closed.
     probe_at: AtomicU64,

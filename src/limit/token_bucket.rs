@@ -173,6 +173,16 @@ pub struct AtomicBucket {
 const RETUNING: u64 = u64::MAX;
 
 impl AtomicBucket {
+    /// Takes tokens with a plain store, for a caller that shuts out every other taker and any
+    /// change of quota, as a provider's lock does.
+    #[inline(always)]
+    pub(crate) fn acquire_alone(&self, ask: &Ask<'_>) -> Result<Grant, Denial> {
+        let (full_at, shape) = self.read();
+        shape.fits(full_at, ask)?;
+        self.full_at.store(shape.spend(full_at, ask), Release);
+        Ok(Grant::default())
+    }
+
     /// The state and the shape. They belong together if the state is unchanged afterwards.
     #[inline]
     fn read(&self) -> (u64, Shape) {

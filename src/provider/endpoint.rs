@@ -71,6 +71,12 @@ impl<S, Req> Endpoint<S, Req> {
         self.sent.load(Relaxed)
     }
 
+    /// Runs `work` while no call is being placed on this provider.
+    pub(crate) fn alone<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _held = self.slot.lock();
+        work()
+    }
+
     /// Drops the service. Calls in flight go on.
     pub(crate) fn vacate(&self) {
         let service = self.slot.lock().take();

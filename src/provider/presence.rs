@@ -24,7 +24,9 @@ pub(crate) enum Absence {
     Pause = 16,
 }
 
+/// The fields that every call reads come first, and stay together.
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct Presence {
     pub(crate) vitals: Arc<Vitals>,
     absences: AtomicU8,

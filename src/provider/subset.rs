@@ -1,9 +1,10 @@
 //! A set of providers, with the table that draws from it by weight in O(1).
 
 use std::any::Any;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use super::Provider;
+use crate::time::Time;
 
 /// The providers that routing allows for a call, as indexes into the fleet.
 #[derive(Debug)]
@@ -14,6 +15,8 @@ pub struct Subset {
     columns: Box<[Column]>,
     /// The member that is furthest through its warm-up.
     pub(crate) warmest: usize,
+    /// When every member was last found out of tokens: until when, and the ward's count of changes.
+    pub(crate) dry: Mutex<(Time, u64)>,
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
@@ -40,6 +43,7 @@ impl Subset {
             members,
             bits,
             warmest: warmest.unwrap_or(0),
+            dry: Mutex::default(),
             attachment: OnceLock::new(),
         }
     }

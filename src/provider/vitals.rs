@@ -14,17 +14,18 @@ use crate::time::Time;
 /// Each call in flight holds one pointer to this and nothing else does but its `Presence`, so the
 /// pointer count is the count of calls. The alignment gives that count its own cache lines.
 #[derive(Debug)]
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub(crate) struct Vitals {
-    pub(crate) circuit: Circuit,
-    pub(crate) warmth: Warmth,
+    // What every call reads comes first, in one cache line.
+    meter: Option<Box<Meter>>,
     pub(crate) ward: Arc<Ward>,
+    pub(crate) warmth: Warmth,
+    pub(crate) circuit: Circuit,
+    history: History,
+    failed: AtomicU64,
     pub(crate) name: Arc<str>,
     /// Whether it is in the fleet with some weight, and so counts towards the cap on ejections.
     pub(super) counted: AtomicBool,
-    failed: AtomicU64,
-    history: History,
-    meter: Option<Box<Meter>>,
 }
 
 impl Vitals {
@@ -66,6 +67,7 @@ impl Vitals {
     pub(super) fn reconnect(&self, now: Time) {
         self.history.forgive();
         self.circuit.invite_probe(now);
+        self.ward.wake_line();
     }
 
     /// Treats the provider as new, after an outage.

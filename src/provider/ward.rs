@@ -1,7 +1,8 @@
 //! What the providers of one cluster share: the health settings, and the cap on ejections.
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Waker;
 
 use super::Provider;
@@ -55,6 +56,7 @@ pub(crate) struct Ward {
     /// Has every waiting call tried again.
     line: Waker,
     ejections: Mutex<Ejections>,
+    changes: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -71,11 +73,22 @@ impl Ward {
             typical: Typical::default(),
             line,
             ejections: Mutex::default(),
+            changes: AtomicU64::new(0),
         }
     }
 
     pub(crate) fn wake_line(&self) {
+        self.note_change();
         self.line.wake_by_ref();
+    }
+
+    /// Notes that some provider may have gained room by other means than the passing of time.
+    pub(crate) fn note_change(&self) {
+        self.changes.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn changes(&self) -> u64 {
+        self.changes.load(SeqCst)
     }
 
     /// Counts the ejections in a new fleet, and lifts those that are over its cap.

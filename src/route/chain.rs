@@ -68,17 +68,20 @@ impl<Req> Chain<Req> {
         &self.everyone
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn route(&self, request: &Req, context: Context<'_>) -> Routed<'_> {
         if self.routers.is_empty() {
             return Routed::Cached(&self.everyone);
         }
-        self.subset(&self.follow(request, context))
+        let mut route = self.set_out(context);
+        self.follow(request, &mut route);
+        self.subset(&route)
     }
 
     pub(crate) fn explain(&self, request: &Req, context: Context<'_>) -> Explanation {
         let fleet = context.fleet;
-        let route = self.follow(request, context);
+        let mut route = self.set_out(context);
+        self.follow(request, &mut route);
         let drained = |provider: &Provider| (provider.weight() == 0).then(|| "weight 0".to_owned());
         let mut providers: Vec<_> = fleet
             .iter()
@@ -108,19 +111,22 @@ impl<Req> Chain<Req> {
     }
 
     #[inline]
-    fn follow<'a>(&'a self, request: &Req, context: Context<'a>) -> Route<'a, Req> {
-        let mut route = Route {
+    fn set_out<'a>(&'a self, context: Context<'a>) -> Route<'a, Req> {
+        Route {
             chain: self,
             context,
             router: 0,
             id: 0,
             steps: SmallVec::new(),
-        };
+        }
+    }
+
+    #[inline]
+    fn follow(&self, request: &Req, route: &mut Route<'_, Req>) {
         for router in &self.routers {
-            router.route(request, &mut route);
+            router.route(request, route);
             route.router += 1;
         }
-        route
     }
 
     #[inline]

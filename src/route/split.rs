@@ -10,7 +10,7 @@ use super::{ProviderSet, ProviderTest, Route, Router};
 use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
 use crate::provider::Provider;
-use crate::random::{below, mix};
+use crate::random::below;
 
 /// Keeps a key's group unrelated to its place on a ring. Changing it would move users' keys.
 const SEED: u64 = 1;
@@ -91,7 +91,7 @@ impl<Req> Router<Req> for Split<Req> {
         let own = self.draw(bits, |_| true);
         if let Some(group) = own
             .filter(|&own| is_up(own))
-            .or_else(|| self.draw(mix(bits, 0), is_up))
+            .or_else(|| self.draw(xxh3_64_with_seed(&bits.to_le_bytes(), SEED), is_up))
             .or(own)
         {
             route.apply(group);

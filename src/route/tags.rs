@@ -142,7 +142,7 @@ impl<Req> Tags<Req> {
         while let Some(name) = level {
             if let Ok(place) = self
                 .groups
-                .binary_search_by(|(group, _)| group.as_bytes().cmp(name))
+                .binary_search_by(|(group, _)| group.bytes().cmp(name.iter().copied()))
             {
                 return place as u64 * 2 + u64::from(forced || self.rules.force_groups);
             }
@@ -154,7 +154,7 @@ impl<Req> Tags<Req> {
         }
         match self
             .static_tags
-            .binary_search_by(|known| known.as_bytes().cmp(tag))
+            .binary_search_by(|known| known.bytes().cmp(tag.iter().copied()))
         {
             Ok(place) => (self.groups.len() + place) as u64 * 2 + u64::from(forced),
             Err(_) if forced => NOBODY,
@@ -172,11 +172,12 @@ impl<Req> Tags<Req> {
 impl<Req: 'static> Router<Req> for Tags<Req> {
     fn route(&self, request: &Req, route: &mut Route<'_, Req>) {
         let own = (self.rules.tag)(request);
-        let tags = [
-            own.bytes(),
-            self.rules.default_tag.as_deref().map(str::as_bytes),
-        ];
-        let tag = tags.into_iter().flatten().find(|tag| !tag.is_empty());
+        let default = || self.rules.default_tag.as_deref().map(str::as_bytes);
+        let tag = own
+            .bytes()
+            .filter(|tag| !tag.is_empty())
+            .or_else(default)
+            .filter(|tag| !tag.is_empty());
         route.apply(tag.map_or(UNTAGGED, |tag| self.class_of(tag, request)));
     }
 

@@ -449,3 +449,51 @@ async fn a_waiter_too_large_for_one_provider_leaves_that_one_to_others() {
         ((Ok("a".to_owned()), ms(400)), 9, ms(360))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_refusals_misses_no_provider_that_comes_back() {
+    let [a, b] = nodes();
+    let switch = tower_cluster::DownSwitch::new();
+    switch.down("starting");
+    let providers = [
+        a.entry(),
+        b.described(|description| description.switch(switch.clone())),
+    ];
+    let cluster = Cluster::builder()
+        .balance(RoundRobin::new())
+        .limit_each(TokenBucket::per_minute(4))
+        .list(providers)
+        .unwrap();
+    assert_eq!(in_turn(&cluster, 10).await.of("Limited"), 6);
+    switch.up();
+    assert_eq!(in_turn(&cluster, 4).await.of("b"), 4);
+    assert_eq!(
+        call(&cluster, job()).await,
+        Err(Error::Limited {
+            retry_after: secs(15)
+        })
+    );
+    advance(secs(15)).await;
+    assert_eq!(in_turn(&cluster, 10).await.of("Limited"), 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_fleet_serves_its_line_in_order() {
+    let fleet: Vec<_> = (0..200).map(Node::new).collect();
+    let cluster = builder()
+        .limit_each(TokenBucket::per_second(5).burst(1))
+        .list(entries(&fleet))
+        .unwrap();
+    let replies = join_all((0..700).map(|_| timed(call(&cluster, job())))).await;
+    assert!(
+        replies[..600]
+            .iter()
+            .enumerate()
+            .all(|(n, (reply, waited))| reply.is_ok() && *waited == ms(n as u64 / 200 * 200))
+    );
+    assert!(
+        replies[600..]
+            .iter()
+            .all(|(reply, _)| matches!(reply, Err(Error::Limited { .. })))
+    );
+}

@@ -7,6 +7,7 @@ use super::Line;
 use crate::error::{Error, Refusal};
 use crate::limit::demand::Demand;
 use crate::limit::limiter::{Ask, Denial, Grant, Limiter, Wait};
+use crate::limit::token_bucket::AtomicBucket;
 use crate::random::mix;
 use crate::time::{Clock, Time};
 
@@ -52,6 +53,11 @@ impl<'a> Turn<'a> {
         }
     }
 
+    /// Whether the call has not been to the line.
+    pub(crate) fn is_first_look(&self) -> bool {
+        self.waker.is_none() && self.queued.is_none()
+    }
+
     #[inline]
     pub(crate) fn ahead(&self, resource: u64, scope: u64) -> u64 {
         self.ahead_in(resource)(scope)
@@ -71,6 +77,21 @@ impl<'a> Turn<'a> {
             Ok(grant) => Ok(keep(grant)),
             Err(denial) => Err(Blocked::denied(resource, denial)),
         }
+    }
+
+    /// See [`AtomicBucket::acquire_alone`].
+    #[inline(always)]
+    pub(crate) fn take_alone(
+        &self,
+        bucket: &AtomicBucket,
+        demand: &Demand<'_>,
+        resource: u64,
+    ) -> Result<(), Blocked> {
+        let ahead = self.ahead_in(resource);
+        bucket
+            .acquire_alone(&self.ask(demand, &ahead))
+            .map(drop)
+            .map_err(|denial| Blocked::denied(resource, denial))
     }
 
     #[inline]
@@ -129,7 +150,7 @@ pub(crate) struct Blocked {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Limit,
-    /// A limit whose answer is on its way.
+    /// The answer is not in yet.
     Deciding,
     /// A limit that allows no wait this long.
     Refused,

@@ -51,7 +51,7 @@ impl Conditions {
         self.consumer.get(key).map(String::as_str)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_value<T>(
         &self,
         field: &Field,
@@ -70,11 +70,15 @@ impl Conditions {
         })
     }
 
-    #[inline]
+    #[inline(always)]
+    #[expect(clippy::manual_find, reason = "`find` is not inlined here")]
     fn first_failing<'r>(&self, rule: &'r Condition, call: &impl Invocation) -> Option<&'r Term> {
-        rule.when
-            .iter()
-            .find(|term| !self.with_value(&term.field, call, |value| term.holds(value)))
+        for term in &rule.when {
+            if !self.with_value(&term.field, call, |value| term.holds(value)) {
+                return Some(term);
+            }
+        }
+        None
     }
 }
 

@@ -96,13 +96,13 @@ impl Term {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn holds(&self, value: Option<&str>) -> bool {
         let Some(value) = value else {
             return false;
         };
-        let matches = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(value));
-        (self.wanted.is_empty() || matches(&self.wanted)) && !matches(&self.unwanted)
+        (self.wanted.is_empty() || any_matches(&self.wanted, value))
+            && !any_matches(&self.unwanted, value)
     }
 
     /// This term with its references filled in. One that is unset matches only empty text.
@@ -128,13 +128,14 @@ impl Pattern {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn matches(&self, value: &str) -> bool {
         match self {
-            Self::Exact(text) => value == text,
+            Self::Exact(text) => value.len() == text.len() && agree(value.bytes(), text.bytes()),
             Self::Wildcard { prefix, suffix } => {
-                let rest = value.strip_prefix(prefix.as_str());
-                rest.is_some_and(|rest| suffix.is_empty() || rest.ends_with(suffix.as_str()))
+                value.len() >= prefix.len() + suffix.len()
+                    && agree(value.bytes(), prefix.bytes())
+                    && agree(value.bytes().rev(), suffix.bytes().rev())
             }
             &Self::Range(low, high) => decimal(value).is_some_and(|number| {
                 (low.unwrap_or(0)..=high.unwrap_or(u64::MAX)).contains(&number)
@@ -142,6 +143,22 @@ impl Pattern {
             Self::Reference(_) => false,
         }
     }
+}
+
+#[inline(always)]
+fn any_matches(patterns: &[Pattern], value: &str) -> bool {
+    for pattern in patterns {
+        if pattern.matches(value) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Whether the shorter is the start of the longer. Names are too short to repay a call to `memcmp`.
+#[inline(always)]
+fn agree(first: impl Iterator<Item = u8>, second: impl Iterator<Item = u8>) -> bool {
+    first.zip(second).all(|(first, second)| first == second)
 }
 
 /// Digits only: `parse` alone would take a leading `+`.
