@@ -1,6 +1,8 @@
 //! The scenario file.
 
-use std::collections::BTreeSet;
+mod numbers;
+mod setup;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,16 +10,14 @@ use serde::Deserialize;
 use tower::BoxError;
 use tower_cluster::config::{Format, Rate, Span};
 
+pub use self::numbers::{Factor, Share, Within};
+pub use self::setup::{Setup, total_quota};
 use crate::policy::Policy;
 use crate::report::Metric;
 
-const MAX_CALLS: f64 = 1e9;
 const MAX_PROVIDERS: u64 = 100_000;
-/// Each client keeps state for each provider.
-const MAX_LINKS: u64 = 1_000_000;
 const MAX_ROWS: usize = 2_000;
 const MAX_LOOKUPS: f64 = 1e10;
-const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -220,95 +220,6 @@ pub enum RingMeasure {
     Churn,
 }
 
-/// A whole number in a range.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "u64")]
-pub struct Within<const LOW: u64, const HIGH: u64>(pub u64);
-
-impl<const LOW: u64, const HIGH: u64> TryFrom<u64> for Within<LOW, HIGH> {
-    type Error = String;
-
-    fn try_from(number: u64) -> Result<Self, String> {
-        let message = || format!("expected a number from {LOW} to {HIGH}, not {number}");
-        (LOW..=HIGH)
-            .contains(&number)
-            .then_some(Self(number))
-            .ok_or_else(message)
-    }
-}
-
-impl<const LOW: u64, const HIGH: u64> Default for Within<LOW, HIGH> {
-    fn default() -> Self {
-        Self(LOW)
-    }
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(try_from = "f64")]
-pub struct Share(pub f64);
-
-impl TryFrom<f64> for Share {
-    type Error = String;
-
-    fn try_from(share: f64) -> Result<Self, String> {
-        (0.0..=1.0)
-            .contains(&share)
-            .then_some(Self(share))
-            .ok_or_else(|| format!("expected a share from 0 to 1, not {share}"))
-    }
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "f64")]
-pub struct Factor(pub f64);
-
-impl TryFrom<f64> for Factor {
-    type Error = String;
-
-    fn try_from(factor: f64) -> Result<Self, String> {
-        let message = || format!("expected a factor from 0.001 to 1000, not {factor}");
-        (1e-3..=1e3)
-            .contains(&factor)
-            .then_some(Self(factor))
-            .ok_or_else(message)
-    }
-}
-
-/// One case, with everything filled in.
-pub struct Setup<'a> {
-    pub scenario: &'a Scenario,
-    pub name: String,
-    pub groups: Vec<Group>,
-    pub arrivals: &'a Arrivals,
-    pub keys: &'a Keys,
-    /// Calls a second, on average.
-    pub rate: f64,
-    pub calls: u64,
-}
-
-impl Setup<'_> {
-    pub fn seconds(&self) -> f64 {
-        self.calls as f64 / self.rate
-    }
-}
-
-/// The sum of the groups' quotas, in calls a second, if every group has one.
-pub fn total_quota(groups: &[Group]) -> Option<f64> {
-    groups
-        .iter()
-        .map(|group| Some(group.quota?.per_second() * group.count.0 as f64))
-        .sum()
-}
-
-fn total_capacity(groups: &[Group]) -> Option<f64> {
-    groups
-        .iter()
-        .map(|group| {
-            Some((group.workers?.0 * group.count.0) as f64 / group.service_time.0.as_secs_f64())
-        })
-        .sum()
-}
-
 impl Scenario {
     pub fn parse(text: &str, path: &Path) -> Result<Self, BoxError> {
         let mut scenario: Self = Format::Toml
@@ -330,15 +241,15 @@ impl Scenario {
     /// An error at the first line that mentions `place`.
     pub fn error(&self, place: &str, message: impl std::fmt::Display) -> BoxError {
         let (path, text) = &self.source;
-        let line = text.lines().position(|line| {
-            line.contains(place) && !line.starts_with(['#']) && !line.starts_with("description")
-        });
-        format!(
-            "{}: line {}: {message}",
-            path.display(),
-            line.unwrap_or(0) + 1
-        )
-        .into()
+        let mentions = |line: &str| {
+            line.replace('\'', "\"").contains(place)
+                && !line.starts_with('#')
+                && !line.starts_with("description")
+        };
+        match text.lines().position(mentions) {
+            Some(index) => format!("{}: line {}: {message}", path.display(), index + 1).into(),
+            None => format!("{}: {message}", path.display()).into(),
+        }
     }
 
     /// The checks that span several settings. Nothing runs until every scenario has passed them.
@@ -381,120 +292,6 @@ impl Scenario {
                 format!("a case must be at most {MAX_LOOKUPS:e} lookups and 2e7 points"),
             )),
             false => Ok(()),
-        }
-    }
-
-    pub fn setups(&self) -> Result<Vec<Setup<'_>>, BoxError> {
-        static PLAIN: [Case; 1] = [Case {
-            name: String::new(),
-            providers: None,
-            weights: None,
-            arrivals: None,
-            keys: None,
-        }];
-        let cases = if self.cases.is_empty() {
-            &PLAIN[..]
-        } else {
-            &self.cases
-        };
-        cases.iter().map(|case| self.setup(case)).collect()
-    }
-
-    fn setup<'a>(&'a self, case: &'a Case) -> Result<Setup<'a>, BoxError> {
-        let mut groups = case.providers.as_ref().unwrap_or(&self.providers).clone();
-        if let Some(weights) = &case.weights {
-            let like = groups.first().cloned().unwrap_or_default();
-            let weighing = |(number, &weight)| Group {
-                name: format!("{}{number}", like.name),
-                count: Within(1),
-                weight,
-                ..like.clone()
-            };
-            groups = (1..).zip(weights).map(weighing).collect();
-        }
-        self.check_groups(&groups)?;
-        let arrivals = case
-            .arrivals
-            .as_ref()
-            .or(self.arrivals.as_ref())
-            .ok_or_else(|| self.error("", "expected `arrivals`"))?;
-        let rate = match arrivals {
-            Arrivals::Bursts { size, at, every }
-                if at.is_sorted() && at.iter().all(|offset| offset < every) =>
-            {
-                Some((size.0 as usize * at.len()) as f64 / every.0.as_secs_f64())
-            }
-            Arrivals::Bursts { .. } => {
-                return Err(self.error(
-                    "bursts",
-                    "expected `at` in ascending order, each less than `every`",
-                ));
-            }
-            Arrivals::Steady(load) | Arrivals::Poisson(load) => match *load {
-                Load::Rate(rate) => Some(rate.per_second()),
-                Load::OfCapacity(share) => total_capacity(&groups).map(|capacity| capacity * share),
-                Load::OfQuota(share) => total_quota(&groups).map(|quota| quota * share),
-            },
-        };
-        let rate = rate.filter(|rate| *rate > 0.0 && *rate <= 1e9).ok_or_else(|| {
-            self.error("arrivals", "expected up to 1e9 calls a second; a load in % needs `workers` or `quota` in every group")
-        })?;
-        let calls = match (self.calls, self.duration) {
-            (Some(calls), None) => calls.0 as f64,
-            (None, Some(duration)) => (duration.0.as_secs_f64() * rate).round(),
-            _ => return Err(self.error("duration", "expected `calls` or `duration`, and not both")),
-        };
-        if !(1.0..=MAX_CALLS).contains(&calls) || calls / rate > YEAR.as_secs_f64() {
-            return Err(self.error(
-                "arrivals",
-                format!("a case must be 1 to {MAX_CALLS:e} calls, within a year; this is {calls}"),
-            ));
-        }
-        let name = if case.name.is_empty() {
-            "all".to_owned()
-        } else {
-            case.name.clone()
-        };
-        Ok(Setup {
-            scenario: self,
-            name,
-            groups,
-            arrivals,
-            keys: case.keys.as_ref().unwrap_or(&self.keys),
-            rate,
-            calls: calls as u64,
-        })
-    }
-
-    fn check_groups(&self, groups: &[Group]) -> Result<(), BoxError> {
-        let count: u64 = groups.iter().map(|group| group.count.0).sum();
-        if !(1..=MAX_PROVIDERS).contains(&count) || count * self.clients.0 > MAX_LINKS {
-            let message = format!(
-                "expected 1 to {MAX_PROVIDERS} providers, and at most {MAX_LINKS} providers × clients"
-            );
-            return Err(self.error("providers", message));
-        }
-        let mut names = BTreeSet::new();
-        for group in groups {
-            if !names.insert(&group.name) || group.service_time.0 > YEAR / 365 {
-                return Err(self.error(
-                    &group.name,
-                    "each group needs a `name` of its own, and a `service_time` of at most a day",
-                ));
-            }
-        }
-        match self
-            .events
-            .iter()
-            .map(|event| &event.group)
-            .chain(&self.watch)
-            .find(|name| !names.contains(name))
-        {
-            Some(unknown) => Err(self.error(
-                &format!("{unknown:?}"),
-                format!("unknown group {unknown:?}; expected one of {names:?}"),
-            )),
-            None => Ok(()),
         }
     }
 }
