@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
+use axum::http::HeaderMap;
 use axum::response::Response;
 use tokio::net::TcpListener;
 use tower::BoxError;
@@ -36,9 +37,7 @@ async fn main() -> Result<(), BoxError> {
     )
     .await?;
 
-    // One user's 429 says nothing of the next user, so this client does not pause for it.
-    let client =
-        Cluster::builder().http(Transport::addresses([gateway]).max_pause(Duration::ZERO))?;
+    let client = Cluster::builder().http(Transport::addresses([gateway]))?;
     for user in ["ann", "ann", "ann", "bob", "cy"] {
         let (head, body) = client
             .send(
@@ -62,10 +61,30 @@ async fn main() -> Result<(), BoxError> {
     Ok(())
 }
 
-async fn proxy(State(upstream): State<HttpClient>, request: Request) -> Response {
-    match upstream.send(request).await {
+async fn proxy(State(upstream): State<HttpClient>, mut request: Request) -> Response {
+    remove_hop_headers(request.headers_mut());
+    let mut response = match upstream.send(request).await {
         Ok(response) => response.map(Body::new),
         Err(error) => error_response(&error),
+    };
+    remove_hop_headers(response.headers_mut());
+    response
+}
+
+/// These describe one connection, so a proxy does not pass them on.
+fn remove_hop_headers(headers: &mut HeaderMap) {
+    let lists: Vec<_> = headers.get_all("connection").iter().cloned().collect();
+    let listed = lists
+        .iter()
+        .flat_map(|list| list.to_str().unwrap_or("").split(','));
+    for name in listed.chain([
+        "connection",
+        "keep-alive",
+        "proxy-connection",
+        "te",
+        "upgrade",
+    ]) {
+        headers.remove(name.trim());
     }
 }
 

@@ -37,7 +37,7 @@ pub struct Failover<Req> {
 }
 
 impl<Req> Failover<Req> {
-    /// Makes further attempts from clones of the request.
+    /// Makes further attempts from clones of the request. For HTTP and gRPC, use `Failover::http`.
     pub fn new() -> Self
     where
         Req: Clone,

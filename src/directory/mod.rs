@@ -14,9 +14,9 @@ pub(crate) use self::roster::Roster;
 pub(crate) use self::snapshot::{Board, Member, Snapshot};
 pub(crate) use self::source::Source;
 pub(crate) use self::task::{Command, Directory};
-#[cfg(feature = "http")]
-pub(crate) use self::update::Connect;
 pub use self::update::Update;
+#[cfg(feature = "http")]
+pub(crate) use self::update::{Connect, Edit};
 
 /// A service that a cluster can hold. Any [`Service`] is one if it can move between threads and
 /// its error prints; it need not be `Clone` or `Sync`.

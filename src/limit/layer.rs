@@ -150,6 +150,11 @@ fn admit_read<Q: Quota, Req>(
 
 impl<S: Clone, Q: Quota, Req> Limit<S, Q, Req> {
     #[cfg(feature = "http")]
+    pub(crate) fn tells_requests_apart(&self) -> bool {
+        self.layer.reader.is_some()
+    }
+
+    #[cfg(feature = "http")]
     pub(crate) fn inner_mut(&mut self) -> &mut S {
         &mut self.inner
     }

@@ -1,5 +1,6 @@
 //! The HTTP client, on which the gRPC one is built.
 
+use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -16,10 +17,10 @@ use super::dial::Options;
 use super::error::TransportError;
 use super::outcome::classify;
 use super::settings::{Check, Providers, Transport};
-use crate::cluster::{Builder, Cluster, Completion, Direct, Failover, ResponseFuture};
-use crate::directory::Connect;
+use crate::cluster::{Builder, Cluster, Completion, Direct, Failover, Handle, ResponseFuture};
+use crate::directory::{Connect, Edit, Update};
 use crate::error::{ConfigError, Error, ensure};
-use crate::provider::InFlight;
+use crate::provider::{Description, InFlight};
 
 /// The [`Completion`] of the HTTP and gRPC clients: a call is over when its response's body is.
 #[derive(Clone, Copy, Debug)]
@@ -38,9 +39,10 @@ pub type HttpFuture = ResponseFuture<Connection, Request, Streaming>;
 
 /// Sends HTTP/1.1 and HTTP/2 requests to a cluster. A request needs only its path.
 /// Made by [`Builder::http`].
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct HttpClient {
     cluster: Cluster<Connection, Request, Streaming>,
+    options: Arc<Options>,
     #[cfg(feature = "config")]
     watch: Option<Arc<crate::config::Watch>>,
 }
@@ -54,7 +56,20 @@ impl HttpClient {
         self.cluster.send(request.map(RequestBody::new))
     }
 
-    /// The cluster, for its status, its handle and `explain`.
+    /// Adds a provider by its address. One that is there keeps its connections.
+    pub async fn insert(&self, provider: impl Into<Description>) -> Result<(), ConfigError> {
+        let provider = provider.into();
+        self.options.address(provider.name())?;
+        let edit = Edit::Ensure(vec![provider], connector(Arc::clone(&self.options)));
+        self.handle().apply(Update::new().edit(edit)).await
+    }
+
+    /// Makes every other change while calls run.
+    pub fn handle(&self) -> Handle<Connection, Request> {
+        self.cluster.handle()
+    }
+
+    /// The cluster, for its status and `explain`.
     pub fn cluster(&self) -> &Cluster<Connection, Request, Streaming> {
         &self.cluster
     }
@@ -65,9 +80,10 @@ impl HttpClient {
         self.watch.as_ref()?.error()
     }
 
-    fn of(cluster: Cluster<Connection, Request, Streaming>) -> Self {
+    fn of(cluster: Cluster<Connection, Request, Streaming>, options: Arc<Options>) -> Self {
         Self {
             cluster,
+            options,
             #[cfg(feature = "config")]
             watch: None,
         }
@@ -87,6 +103,12 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> Service<http
 
     fn call(&mut self, request: http::Request<B>) -> HttpFuture {
         self.send(request)
+    }
+}
+
+impl fmt::Debug for HttpClient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("HttpClient").field(&self.cluster).finish()
     }
 }
 
@@ -123,16 +145,19 @@ impl Builder<Connection, Request> {
                 }),
             None => builder,
         };
-        let cluster = match providers {
+        let (cluster, options) = match providers {
             Providers::List(list) => {
                 let options = options.finish(name)?;
                 list.iter()
                     .try_for_each(|provider| options.address(provider.name()).map(drop))?;
-                builder
-                    .update(|update| update.reconcile_by(list, connector(options)))
-                    .build(None)?
+                let connect = connector(Arc::clone(&options));
+                let builder = builder.update(|update| update.reconcile_by(list, connect));
+                (builder.build(None)?, options)
             }
-            Providers::Discover(source) => builder.build(Some(source(options.finish(name)?)))?,
+            Providers::Discover(source) => {
+                let options = options.finish(name)?;
+                (builder.build(Some(source(Arc::clone(&options))))?, options)
+            }
             #[cfg(feature = "dns")]
             Providers::Dns(dns) => {
                 let builder = if dns.is_srv() {
@@ -141,12 +166,15 @@ impl Builder<Connection, Request> {
                     builder
                 };
                 let options = options.finish(name.or_else(|| Some(dns.service_name())))?;
-                builder.build(Some(dns.source(options)?))?
+                (
+                    builder.build(Some(dns.source(Arc::clone(&options))?))?,
+                    options,
+                )
             }
             #[cfg(feature = "config")]
             Providers::Config(config) => return configured(builder, *config, options, name),
         };
-        Ok(HttpClient::of(cluster))
+        Ok(HttpClient::of(cluster, options))
     }
 }
 
@@ -186,12 +214,11 @@ fn configured(
         config.dns().is_none() || source.is_some(),
         "`dns` in a configuration needs the `dns` feature"
     );
-    let vetting = Arc::clone(&options);
-    let vet =
-        Arc::new(move |provider: &crate::Description| vetting.address(provider.name()).map(drop));
+    let (vetting, opening) = (Arc::clone(&options), Arc::clone(&options));
+    let vet = Arc::new(move |provider: &Description| vetting.address(provider.name()).map(drop));
     let (cluster, reloader) = builder.config_with(
         config,
-        Arc::new(move |provider| Connection::open(provider, &options)),
+        Arc::new(move |provider| Connection::open(provider, &opening)),
         vet,
         source,
     )?;
@@ -201,6 +228,6 @@ fn configured(
             .then(|| reloader.watch())
             .transpose()?
             .map(Arc::new),
-        ..HttpClient::of(cluster)
+        ..HttpClient::of(cluster, options)
     })
 }

@@ -3,12 +3,16 @@
 use std::time::{Duration, SystemTime};
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, HeaderName, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::error::TransportError;
 use crate::health::Outcome;
 
 pub(super) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+
+/// Marks a refusal that concerns one request's key, cost or priority, and not the server.
+pub(super) const LIMIT_SCOPE: HeaderName = HeaderName::from_static("x-limit-scope");
+pub(super) const ONE_REQUEST: HeaderValue = HeaderValue::from_static("request");
 
 pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
     headers
@@ -48,7 +52,7 @@ pub(super) fn retry_after<B>(response: &Response<B>) -> Option<Duration> {
     let asks = matches!(
         response.status(),
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
-    );
+    ) && response.headers().get(LIMIT_SCOPE) != Some(&ONE_REQUEST);
     let text = asks
         .then(|| response.headers().get(RETRY_AFTER))??
         .to_str()

@@ -28,7 +28,7 @@ pub(super) fn statuses<E>(error: &Error<E>) -> (StatusCode, u16) {
 
 /// What a gateway answers for `error`: 429 for a limit, 502, 503 or 504 for the rest, with
 /// `Retry-After` if that is known. The body is empty, so it gives nothing away.
-pub fn error_response<B: Default, E>(error: &Error<E>) -> Response<B> {
+pub fn error_response<B: Default>(error: &Error<impl Sized>) -> Response<B> {
     let mut response = Response::default();
     *response.status_mut() = statuses(error).0;
     if let Some(wait) = error.retry_after() {

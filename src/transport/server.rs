@@ -8,7 +8,7 @@ use futures_util::future::Map;
 use http::{Request, Response};
 use tower::{Layer, Service};
 
-use super::outcome::is_grpc;
+use super::outcome::{LIMIT_SCOPE, ONE_REQUEST, is_grpc};
 use super::response::{error_response, grpc_error_response};
 use crate::error::Error;
 use crate::limit::{Limit, LimitFuture, LimitLayer, Quota};
@@ -52,10 +52,18 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let answer: Answer<_, _> = match is_grpc(request.headers()) {
             true => |result| answered(result, grpc_error_response),
+            false if self.0.tells_requests_apart() => |result| answered(result, scoped_response),
             false => |result| answered(result, error_response),
         };
         self.0.call(request).map(answer)
     }
+}
+
+/// One user's 429 must not make a client pause this server for every user.
+fn scoped_response<B: Default, E>(error: &Error<E>) -> Response<B> {
+    let mut response = error_response(error);
+    response.headers_mut().insert(LIMIT_SCOPE, ONE_REQUEST);
+    response
 }
 
 fn answered<T, E>(result: Result<T, Error<E>>, respond: fn(&Error<E>) -> T) -> Result<T, E> {

@@ -526,11 +526,7 @@ async fn an_axum_gateway_proxies_and_answers_429_with_retry_after() {
         .http();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let client = Cluster::builder()
-        .http(
-            Transport::addresses([listener.local_addr().unwrap()])
-                .name("shop.test")
-                .max_pause(ms(0)),
-        )
+        .http(Transport::addresses([listener.local_addr().unwrap()]).name("shop.test"))
         .unwrap();
     tokio::spawn(
         axum::serve(
@@ -653,4 +649,18 @@ async fn nginx_is_reached_over_http1_http2_and_tls_and_loses_no_call_when_it_rec
             assert_eq!(answers, format!("HTTP/{version} svc.test").repeat(200));
         }
     }
+}
+
+#[tokio::test]
+async fn a_provider_joins_a_running_client_by_its_address() {
+    let (a, b) = (Server::saying("a").await, Server::saying("b").await);
+    let client = Cluster::builder().http(to(&[&a])).unwrap();
+    assert!(client.insert("no port").await.is_err());
+    client.insert(b.address).await.unwrap();
+    client
+        .handle()
+        .remove(&a.address.to_string())
+        .await
+        .unwrap();
+    assert_eq!(get(&client).await.unwrap(), "b");
 }
