@@ -243,7 +243,8 @@ fn changes(criterion: &mut Criterion) {
             .collect();
         let load = || {
             handle.apply(
-                Update::new().route(Conditions::parse(rules.iter().map(String::as_str)).unwrap()),
+                Update::new()
+                    .replace_routes(Conditions::parse(rules.iter().map(String::as_str)).unwrap()),
             )
         };
         group.bench_function(BenchmarkId::new("1000-rules", size), |bencher| {

@@ -85,7 +85,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// Adds a router. Each sees the providers that those before it kept.
     pub fn route(self, router: impl Router<Req> + 'static) -> Self {
-        self.update(|update| update.route(router))
+        self.update(|update| update.and_route(router))
     }
 
     /// The strategy. The default is [`LatencyAware`].
@@ -413,6 +413,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Settings<S, Req> {
                 "attempt_timeout ({attempt:?}) is longer than the whole call's timeout ({call:?})"
             );
         }
+        self.initial.ensure_keys(self.hooks.demand.keys.len())?;
         self.care.validate()
     }
 }

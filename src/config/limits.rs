@@ -240,7 +240,7 @@ impl<'de> Deserialize<'de> for QuotaConfig {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Limit {
-    algorithm: Kind,
+    algorithm: Option<Kind>,
     rate: Option<Rate>,
     burst: Option<u32>,
     buckets: Option<u32>,
@@ -269,10 +269,9 @@ enum OutageKind {
     Allow,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Kind {
-    #[default]
     TokenBucket,
     LeakyBucket,
     FixedWindow,
@@ -282,12 +281,16 @@ enum Kind {
 }
 
 impl Limit {
+    fn kind(&self) -> Kind {
+        self.algorithm.unwrap_or(match self.in_flight {
+            Some(_) => Kind::Concurrency,
+            None => Kind::TokenBucket,
+        })
+    }
+
     fn check(&self) -> Result<(), ConfigError> {
-        let (kind, is_keyed, is_shared) = (
-            self.algorithm,
-            self.per_key.is_some(),
-            self.shared.is_some(),
-        );
+        let (kind, is_keyed, is_shared) =
+            (self.kind(), self.per_key.is_some(), self.shared.is_some());
         ensure_used(
             "a limit without `shared`",
             &[
@@ -357,7 +360,7 @@ impl Limit {
             count: 0.0,
             period: Default::default(),
         });
-        let quota = match self.algorithm {
+        let quota = match self.kind() {
             Kind::TokenBucket => self.shareable(
                 set(
                     TokenBucket::new(count, period),

@@ -136,7 +136,7 @@ impl RoutesConfig {
         let mut update = set(
             update.no_routes(),
             self.tags.as_ref().map(TagsConfig::router),
-            Update::route,
+            Update::and_route,
         );
         let rules: Vec<_> = self
             .conditions
@@ -147,7 +147,7 @@ impl RoutesConfig {
             .collect();
         if !rules.is_empty() {
             let router = Conditions::new(rules);
-            update = update.route(
+            update = update.and_route(
                 self.consumer
                     .iter()
                     .fold(router, |router, (key, value)| router.consumer(key, value)),
@@ -156,10 +156,14 @@ impl RoutesConfig {
         update = set(
             update,
             self.split.as_ref().map(SplitConfig::router),
-            Update::route,
+            Update::and_route,
         );
-        update = set(update, self.tiers.then(Tiers::new), Update::route);
-        set(update, self.zone.as_ref().map(Zones::prefer), Update::route)
+        update = set(update, self.tiers.then(Tiers::new), Update::and_route);
+        set(
+            update,
+            self.zone.as_ref().map(Zones::prefer),
+            Update::and_route,
+        )
     }
 }
 

@@ -118,6 +118,7 @@ impl FromStr for KeySource {
             .map(|(kind, name)| (kind.trim(), name.trim()))
         {
             None if text.trim() == "method" => Some(Self::Method),
+            Some(("header", name)) if !name.chars().all(is_in_header_name) => None,
             Some(("header" | "attachment", name)) if !name.is_empty() => {
                 Some(Self::Attachment(name.to_owned()))
             }
@@ -135,6 +136,11 @@ impl FromStr for KeySource {
         };
         source.ok_or_else(|| ConfigError::new(message()))
     }
+}
+
+/// HTTP's token characters, and the colon of `:path`.
+fn is_in_header_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~:".contains(character)
 }
 
 /// Reads a value from a string, and any table or list through `Long`.

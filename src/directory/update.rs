@@ -113,8 +113,13 @@ impl<S, Req> Update<S, Req> {
         self
     }
 
-    /// Adds a router to a new chain, which replaces the running one.
-    pub fn route(mut self, router: impl Router<Req> + 'static) -> Self {
+    /// Replaces every running router with this one, and any that [`and_route`](Self::and_route) adds.
+    pub fn replace_routes(self, router: impl Router<Req> + 'static) -> Self {
+        self.no_routes().and_route(router)
+    }
+
+    /// Adds a router to this update's chain, which replaces the running one.
+    pub fn and_route(mut self, router: impl Router<Req> + 'static) -> Self {
         self.routers.get_or_insert_default().push(Arc::new(router));
         self
     }
@@ -179,6 +184,24 @@ impl<S, Req> Update<S, Req> {
         self.balance
             .as_ref()
             .map_or(Ok(()), |strategy| strategy.validate())
+    }
+}
+
+impl<S, Req> Update<S, Req> {
+    /// A keyed quota that is given no key would silently be one limit for everybody.
+    pub(crate) fn ensure_keys(&self, given: usize) -> Result<(), ConfigError> {
+        let described = self.edits.iter().flat_map(|edit| match edit {
+            Edit::Describe(description) => std::slice::from_ref(description),
+            edit => edit.insertions(),
+        });
+        let own = described.filter_map(|description| description.quota.as_ref());
+        let common = self.limit_each.iter().chain(&self.limit_all).flatten();
+        let needed = own.chain(common).map(Quota::keys).max().unwrap_or(0);
+        ensure!(
+            needed <= given,
+            "a `per_key` quota needs {needed} `limit_key` on the builder, which has {given}"
+        );
+        Ok(())
     }
 }
 

@@ -36,6 +36,10 @@ impl<T> Impatient<T> {
 impl<Q: Quota> Quota for Impatient<Q> {
     type Limiter = Impatient<Q::Limiter>;
 
+    fn keys(&self) -> usize {
+        self.limit.keys()
+    }
+
     fn validate(&self) -> Result<(), ConfigError> {
         self.limit.validate()
     }

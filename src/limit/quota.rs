@@ -33,6 +33,11 @@ pub trait Quota: fmt::Debug + Send + Sync + 'static {
     /// Returns `false` if it cannot take them, and must be replaced.
     fn retune(&self, limiter: &Self::Limiter, now: Time) -> bool;
 
+    /// How many keys it reads of a call, so that a cluster which gives fewer can be refused.
+    fn keys(&self) -> usize {
+        0
+    }
+
     /// Both this limit and `other`, taken all or nothing.
     fn and<Q: Quota>(self, other: Q) -> Stack<Self, Q>
     where
@@ -133,6 +138,10 @@ impl Quota for AnyQuota {
     fn retune(&self, limiter: &Self::Limiter, now: Time) -> bool {
         self.0.retune_erased(&**limiter, now)
     }
+
+    fn keys(&self) -> usize {
+        self.0.keys_erased()
+    }
 }
 
 impl fmt::Debug for AnyQuota {
@@ -145,9 +154,14 @@ trait ErasedQuota: fmt::Debug + Send + Sync {
     fn validate_erased(&self) -> Result<(), ConfigError>;
     fn limiter_erased(&self, provider: &str, now: Time) -> Arc<dyn Limiter>;
     fn retune_erased(&self, limiter: &dyn Any, now: Time) -> bool;
+    fn keys_erased(&self) -> usize;
 }
 
 impl<Q: Quota> ErasedQuota for Q {
+    fn keys_erased(&self) -> usize {
+        self.keys()
+    }
+
     fn validate_erased(&self) -> Result<(), ConfigError> {
         self.validate()
     }

@@ -31,6 +31,10 @@ impl<Q: Quota> Reserve<Q> {
 impl<Q: Quota> Quota for Reserve<Q> {
     type Limiter = Reserved<Q::Limiter>;
 
+    fn keys(&self) -> usize {
+        self.quota.keys()
+    }
+
     fn validate(&self) -> Result<(), ConfigError> {
         self.quota.validate()?;
         ensure_ratio("a reserved share", self.share)?;

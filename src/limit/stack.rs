@@ -13,6 +13,10 @@ pub struct Stack<A, B>(pub(super) A, pub(super) B);
 impl<A: Quota, B: Quota> Quota for Stack<A, B> {
     type Limiter = Stack<A::Limiter, B::Limiter>;
 
+    fn keys(&self) -> usize {
+        self.0.keys().max(self.1.keys())
+    }
+
     fn validate(&self) -> Result<(), ConfigError> {
         self.0.validate().and_then(|()| self.1.validate())
     }

@@ -17,8 +17,9 @@ const SEED: u64 = 1;
 
 /// Divides calls between groups by weight, whatever the groups' sizes and load.
 ///
-/// A provider belongs to the first group whose test it passes. A busy group keeps its calls; only
-/// while none of its providers is up do they go to the other groups.
+/// A provider that passes several groups' tests belongs to the one that the fewest pass, so a
+/// catch-all can stand anywhere. A busy group keeps its calls; only while none of its providers is
+/// up do they go to the other groups.
 ///
 /// ```
 /// use tower_cluster::route::Split;
@@ -99,9 +100,15 @@ impl<Req> Router<Req> for Split<Req> {
     }
 
     fn narrow(&self, group: u64, fleet: &[Provider], kept: &mut ProviderSet) {
-        kept.retain(|index| {
-            self.groups.iter().position(|(_, test)| test(&fleet[index])) == Some(group as usize)
-        });
+        let passing = |(_, test): &(u32, ProviderTest)| ProviderSet::of(fleet, &**test);
+        let mut groups: Vec<_> = (0..).zip(self.groups.iter().map(passing)).collect();
+        groups.sort_by_cached_key(|(_, members)| members.iter().count());
+        for (other, members) in &groups {
+            if *other == group {
+                return kept.intersect(members);
+            }
+            kept.subtract(members);
+        }
     }
 
     fn validate(&self) -> Result<(), ConfigError> {

@@ -189,6 +189,11 @@ fn a_wrong_file_is_rejected_with_its_line_and_cause() {
         ),
         (
             Format::Toml,
+            "\nlimits.all = { in_flight = 5, per_key = 'header:x user' }",
+            &["line 2", "header:NAME"],
+        ),
+        (
+            Format::Toml,
             "\n[balance]\nprobes = 3",
             &["line 2", "`probes` does not apply"],
         ),

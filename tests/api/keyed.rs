@@ -99,3 +99,19 @@ fn stacked_limits_count_by_different_keys() {
     });
     assert_eq!(passed, [true, false, true, false, true]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_quota_with_no_key_to_read_is_refused() {
+    let per_key = || TokenBucket::per_second(10).per_key();
+    let fleet = || [("a", nodes::<1>()[0].link())];
+    let wrapped = per_key().reserve(0.2, 1).refuse_after(ms(1));
+    let stacked = Cluster::builder().limit_each(Concurrency::new(1).and(wrapped));
+    let error = stacked.list(fleet()).unwrap_err().to_string();
+    assert!(error.contains("needs 1 `limit_key`"), "{error}");
+
+    let one_key = Cluster::builder().limit_key(|job: &Job| job.key.as_ref().into());
+    let cluster = one_key.limit_all(per_key()).list(fleet()).unwrap();
+    let second = tower_cluster::Update::new().limit_all(per_key().key_position(1));
+    let error = cluster.handle().apply(second).await.unwrap_err();
+    assert!(error.to_string().contains("needs 2"), "{error}");
+}

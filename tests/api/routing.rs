@@ -46,7 +46,7 @@ async fn tags_isolate_and_fall_back() {
     }
     cluster
         .handle()
-        .apply(Update::new().route(rule().force()))
+        .apply(Update::new().replace_routes(rule().force()))
         .await
         .unwrap();
     assert_eq!(
@@ -106,7 +106,7 @@ async fn absent_attribute_is_not_equal() {
     let parsed = Conditions::parse(["attachments[env] != canary => address = b"]).unwrap();
     cluster
         .handle()
-        .apply(Update::new().route(parsed))
+        .apply(Update::new().replace_routes(parsed))
         .await
         .unwrap();
     assert_eq!(
@@ -410,4 +410,16 @@ proptest! {
             }
         });
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_catch_all_listed_first_leaves_the_canary_its_share() {
+    let split = Split::new()
+        .group(95, |_| true)
+        .group(5, |provider| provider.zone() == Some("canary"));
+    let fleet @ [canary, _] = &nodes::<2>();
+    let providers = zoned(fleet, &["canary", "main"]);
+    let cluster = builder().route(split).list(providers).unwrap();
+    paced(&cluster, ms(1), 4000).await;
+    assert!(canary.calls().abs_diff(200) < 45, "{}", canary.calls());
 }

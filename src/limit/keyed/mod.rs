@@ -111,6 +111,10 @@ impl<A: fmt::Debug> fmt::Debug for Keyed<A> {
 impl<A: Algorithm> Quota for Keyed<A> {
     type Limiter = KeyedLimiter<A>;
 
+    fn keys(&self) -> usize {
+        self.position.saturating_add(1)
+    }
+
     fn validate(&self) -> Result<(), ConfigError> {
         ensure!(self.max_keys > 0, "max_keys must be at least 1");
         for (number, (_, quota)) in (1..).zip(&self.exceptions) {
