@@ -15,7 +15,7 @@ use super::body::{RequestBody, ResponseBody};
 use super::client::{HttpClient, HttpFuture};
 use super::connection::Connection;
 use super::error::TransportError;
-use super::request::{grpc_timeout, shrink_grpc_timeout};
+use super::grpc_timeout::{grpc_timeout, shrink_grpc_timeout};
 use super::response::{GRPC_PUSHBACK, pushback_millis, statuses};
 use super::settings::Transport;
 use crate::cluster::{Builder, Direct};

@@ -12,6 +12,8 @@ mod dns;
 mod error;
 #[cfg(feature = "grpc")]
 mod grpc;
+#[cfg(feature = "grpc")]
+mod grpc_timeout;
 mod outcome;
 mod replay;
 mod request;

@@ -1,28 +1,16 @@
-//! Reading keys, priorities and timeouts from HTTP requests, and copying them for failover.
+//! Reading keys and priorities from HTTP requests, and copying them for failover.
 
 use std::borrow::Cow;
 use std::str::FromStr;
-use std::time::Duration;
 
-use http::{HeaderName, HeaderValue};
+use http::HeaderName;
 
 use super::Request;
 use super::outcome::is_grpc;
-use crate::cluster::{Attempt, Failover};
+use crate::cluster::Failover;
 use crate::key::Key;
 use crate::route::Invocation;
 
-const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
-/// gRPC's units, each with its length in nanoseconds.
-const UNITS: [(char, u64); 6] = [
-    ('n', 1),
-    ('u', 1_000),
-    ('m', 1_000_000),
-    ('S', 1_000_000_000),
-    ('M', 60_000_000_000),
-    ('H', 3_600_000_000_000),
-];
-const MAX_TIMEOUT_DIGITS: u32 = 8;
 const REPLAY_CAP: usize = 64 * 1024;
 
 /// Takes a key from a header: for hashing, limiting, tags or a split.
@@ -133,32 +121,5 @@ impl Failover<Request> {
             .map(|method| format!("/{}", method.as_ref().trim_start_matches('/')))
             .collect();
         self.repeatable(move |request| paths.iter().any(|path| path == request.uri().path()))
-    }
-}
-
-pub(super) fn grpc_timeout(request: &Request) -> Option<Duration> {
-    let text = request.headers().get(GRPC_TIMEOUT)?.to_str().ok()?;
-    let read = |&(unit, nanos): &(char, u64)| {
-        Duration::from_nanos(nanos).checked_mul(text.strip_suffix(unit)?.parse().ok()?)
-    };
-    UNITS.iter().find_map(read)
-}
-
-/// Tells the server how much of the caller's own deadline is left. The cluster's timeouts end at
-/// the response's head, so they are not sent: the server would cut a stream short.
-pub(super) fn shrink_grpc_timeout(request: &mut Request, attempt: &Attempt<'_>) {
-    let Some(left) = grpc_timeout(request).map(|timeout| timeout.saturating_sub(attempt.elapsed))
-    else {
-        return;
-    };
-    let counts = UNITS
-        .iter()
-        .map(|&(unit, nanos)| (left.as_nanos() / u128::from(nanos), unit));
-    let text = counts
-        .filter(|(count, _)| *count < 10_u128.pow(MAX_TIMEOUT_DIGITS))
-        .map(|(count, unit)| format!("{count}{unit}"))
-        .next();
-    if let Some(value) = text.and_then(|text| HeaderValue::try_from(text).ok()) {
-        request.headers_mut().insert(GRPC_TIMEOUT, value);
     }
 }
