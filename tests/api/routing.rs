@@ -367,6 +367,7 @@ fn a_wrong_condition_is_rejected_with_its_place() {
         "=> arguments[0] = 1",
         "a = x~9",
         "a = *b*",
+        "a = b\0",
     ] {
         assert!(wrong.parse::<Condition>().is_err(), "{wrong}");
     }

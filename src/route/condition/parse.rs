@@ -122,7 +122,7 @@ impl Parser<'_> {
 
     fn token<'t>(&self, text: &'t str, expected: &str) -> Result<&'t str, ConfigError> {
         let token = text.trim();
-        match token.find(|c: char| "!=,".contains(c) || c.is_whitespace()) {
+        match token.find(|c: char| "!=,".contains(c) || c.is_whitespace() || c.is_control()) {
             Some(at) => Err(self.error(&token[at..], expected)),
             None if token.is_empty() => Err(self.error(text, expected)),
             None => Ok(token),
