@@ -18,7 +18,8 @@ use crate::time::Time;
 
 /// A provider that returns within this time finds its tokens and health as it left them.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
-const MAX_REMEMBERED: usize = 10_000;
+/// As many are remembered as the largest fleet held, or this many, so that churn adds no memory.
+const MIN_REMEMBERED: usize = 256;
 /// Dubbo's default, for a provider that announces only its start time.
 const DEFAULT_WARM_UP: Duration = Duration::from_secs(600);
 
@@ -27,6 +28,7 @@ pub(crate) struct Roster<S, Req> {
     /// Removed, but still in the published snapshot.
     leaving: BTreeMap<Arc<str>, Entry<S, Req>>,
     departed: BTreeMap<Arc<str>, (Time, Entry<S, Req>)>,
+    max_departed: usize,
     pub(super) common_quota: Option<AnyQuota>,
     pub(super) ward: Arc<Ward>,
     warm_up: Option<Duration>,
@@ -53,6 +55,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
             live: BTreeMap::new(),
             leaving: BTreeMap::new(),
             departed: BTreeMap::new(),
+            max_departed: MIN_REMEMBERED,
             common_quota: None,
             ward,
             warm_up,
@@ -275,6 +278,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
         if self.leaving.is_empty() {
             return;
         }
+        self.max_departed = self.max_departed.max(self.live.len() + self.leaving.len());
         for (name, entry) in std::mem::take(&mut self.leaving) {
             entry.endpoint.vacate();
             entry
@@ -285,7 +289,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
             self.departed.insert(name, (now, entry));
         }
         let mut forget_until = now - REMEMBERED_FOR;
-        if let Some(excess) = self.departed.len().checked_sub(MAX_REMEMBERED + 1) {
+        if let Some(excess) = self.departed.len().checked_sub(self.max_departed + 1) {
             let mut times: Vec<_> = self.departed.values().map(|(left, _)| *left).collect();
             forget_until = forget_until.max(times.select_nth_unstable(excess).1.plus_nanos(1));
         }

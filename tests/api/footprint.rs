@@ -138,3 +138,24 @@ fn a_bucket_key_takes_at_most_64_bytes() {
     }
     assert_eq!(throttle.status().keys, 300_000);
 }
+
+#[test]
+fn providers_that_come_and_go_leave_no_memory_behind() {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
+    let _inside = runtime.enter();
+    let mut fleet = echoes(4000, |_, plain| plain).into_iter();
+    let cluster = Cluster::builder().list(fleet.next()).unwrap();
+    let mut churn = |count| {
+        let mut replace = || {
+            runtime
+                .block_on(cluster.handle().replace(fleet.next()))
+                .unwrap()
+        };
+        measure(|| (0..count).for_each(|_| replace())).bytes_current
+    };
+    let (first, later) = (churn(500), churn(3000));
+    assert!(later < first / 4, "{first} bytes, then {later}");
+}

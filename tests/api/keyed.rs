@@ -111,7 +111,7 @@ async fn a_keyed_quota_with_no_key_to_read_is_refused() {
 
     let one_key = Cluster::builder().limit_key(|job: &Job| job.key.as_ref().into());
     let cluster = one_key.limit_all(per_key()).list(fleet()).unwrap();
-    let second = tower_cluster::Update::new().limit_all(per_key().key_position(1));
+    let second = tower_cluster::Update::new().limit_all(per_key().and(per_key().key_position(1)));
     let error = cluster.handle().apply(second).await.unwrap_err();
     assert!(error.to_string().contains("needs 2"), "{error}");
 }
