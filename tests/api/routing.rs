@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 use proptest::prelude::*;
 use tower::Service;
 use tower_cluster::balance::{ConsistentHash, Ring, RoundRobin};
-use tower_cluster::limit::TokenBucket;
+use tower_cluster::limit::{Concurrency, TokenBucket};
 use tower_cluster::route::{
     Condition, Conditions, Invocation, ProviderSet, Route, Router, Split, Tags, Term, Tiers, Zones,
 };
@@ -423,4 +423,24 @@ async fn a_catch_all_listed_first_leaves_the_canary_its_share() {
     let cluster = builder().route(split).list(providers).unwrap();
     paced(&cluster, ms(1), 4000).await;
     assert!(canary.calls().abs_diff(200) < 45, "{}", canary.calls());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_line_for_one_tag_holds_up_no_other_tag() {
+    let [slow, fast] = nodes();
+    let providers = [
+        slow.takes(ms(400))
+            .described(|provider| provider.tag("slow")),
+        fast.takes(ms(10))
+            .described(|provider| provider.tag("fast")),
+    ];
+    let one_at_a_time = builder().route(tags()).limit_each(Concurrency::new(1));
+    let cluster = one_at_a_time.list(providers).unwrap();
+    let _stuck = [(); 2].map(|()| tokio::spawn(call(&cluster, with("tag", "slow"))));
+    let pair = [(); 2].map(|()| call(&cluster, with("tag", "fast")));
+    let (replies, took) = timed(futures_util::future::join_all(pair)).await;
+    assert!(
+        replies.iter().all(Result::is_ok) && took < ms(25),
+        "{took:?}"
+    );
 }
