@@ -484,3 +484,21 @@ async fn a_leaky_bucket_holds_its_rate_on_the_real_clock() {
         assert!((0.99..=1.0).contains(&(measured / rate)));
     }
 }
+
+#[test]
+fn an_undone_grant_leaves_no_trace_in_later_windows() {
+    for quota in every_rate_limit() {
+        let (start, later) = (Time::ZERO + secs(9), Time::ZERO + secs(30));
+        let [undone, untouched] = [true, false].map(|takes| {
+            let (limiter, ask) = (quota.limiter("", Time::ZERO), Ask::new(start, 1));
+            if takes {
+                drop(limiter.acquire(&ask).unwrap());
+                limiter.undo(&ask, start);
+            }
+            (0..10)
+                .filter(|_| limiter.acquire(&Ask::new(later, 1)).is_ok())
+                .count()
+        });
+        assert_eq!(undone, untouched, "{quota:?}");
+    }
+}

@@ -1,5 +1,7 @@
 //! Redis Cluster, Sentinel, passwords and TLS.
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 use tower_cluster::limit::shared::{Shareable, Store, StoreBuilder};
 use tower_cluster::limit::{Quota, TokenBucket};
 
@@ -167,4 +169,33 @@ async fn passwords_and_tls_work_and_a_wrong_one_is_a_clear_error_that_hides_it()
             "{error}"
         );
     }
+}
+
+/// No distribution ships so old a Redis, so a relay rewrites the version in a real one's reply.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_server_that_is_too_old_is_a_clear_error() {
+    let (redis, relay) = (
+        Redis::start(),
+        TcpListener::bind("127.0.0.1:0").await.unwrap(),
+    );
+    let (url, real) = (
+        format!("redis://{}", relay.local_addr().unwrap()),
+        redis.address,
+    );
+    tokio::spawn(async move {
+        let (mut commands, mut to_client) = relay.accept().await.unwrap().0.into_split();
+        let (mut replies, mut to_redis) = TcpStream::connect(real).await.unwrap().into_split();
+        tokio::spawn(async move { tokio::io::copy(&mut commands, &mut to_redis).await });
+        let mut reply = [0; 4096];
+        while let Ok(length @ 1..) = replies.read(&mut reply).await {
+            if let [b'$', b'1', b'\r', b'\n', version, ..] = &mut reply[..length] {
+                *version = b'4';
+            }
+            to_client.write_all(&reply[..length]).await.unwrap();
+        }
+    });
+    let connected = Store::single(url).timeout(PATIENT).connect().await;
+    let error = connected.unwrap_err().to_string();
+    assert!(error.contains("version 4, and 5 is needed"), "{error}");
 }
