@@ -385,8 +385,9 @@ async fn a_live_change_keeps_what_windows_paces_and_slots_have_spent() {
     }
 }
 
-fn every_rate_limit() -> [AnyQuota; 7] {
+fn every_rate_limit() -> [AnyQuota; 8] {
     [
+        AnyQuota::new(TokenBucket::per_second(3).reserve(0.3, 1)),
         AnyQuota::new(TokenBucket::per_second(3)),
         AnyQuota::new(TokenBucket::per_second(3).per_key()),
         AnyQuota::new(LeakyBucket::per_second(3)),

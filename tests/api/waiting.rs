@@ -497,3 +497,16 @@ async fn a_large_fleet_serves_its_line_in_order() {
             .all(|(reply, _)| matches!(reply, Err(Error::Limited { .. })))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_waits_for_an_unready_provider_though_the_others_are_spent_for_long() {
+    let fleet @ [_, late] = &nodes();
+    late.set(Mode::NotReady);
+    let hourly = builder().limit_each(TokenBucket::new(1, secs(3600)));
+    let cluster = hourly.list(entries(fleet)).unwrap();
+    assert_eq!(call(&cluster, job()).await.as_deref(), Ok("a"));
+    let waiting = tokio::spawn(call(&cluster, job()));
+    sleep(ms(100)).await;
+    late.set(Mode::Healthy);
+    assert_eq!(waiting.await.unwrap().as_deref(), Ok("b"));
+}
