@@ -510,3 +510,17 @@ async fn a_call_waits_for_an_unready_provider_though_the_others_are_spent_for_lo
     late.set(Mode::Healthy);
     assert_eq!(waiting.await.unwrap().as_deref(), Ok("b"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_is_not_repeated_once_a_token_is_due() {
+    let [a, b] = nodes();
+    let hourly = b.described(|provider| provider.quota(TokenBucket::new(1, secs(3600))));
+    let refusing = Cluster::builder().seed(7).max_wait(Duration::ZERO);
+    let limited = refusing.limit_each(TokenBucket::per_second(1));
+    let cluster = limited.list([a.entry(), hourly]).unwrap();
+    for _ in 0..20 {
+        assert!(in_turn(&cluster, 5).await.of("Limited") > 0);
+        sleep(ms(1001)).await;
+        assert_eq!(call(&cluster, job()).await.as_deref(), Ok("a"));
+    }
+}
