@@ -146,7 +146,7 @@ fn providers_that_come_and_go_leave_no_memory_behind() {
         .build()
         .unwrap();
     let _inside = runtime.enter();
-    let mut fleet = echoes(4000, |_, plain| plain).into_iter();
+    let mut fleet = echoes(4000, |_, plain| plain);
     let cluster = Cluster::builder().list(fleet.next()).unwrap();
     let mut churn = |count| {
         let mut replace = || {
