@@ -157,16 +157,13 @@ impl<S, Req> Update<S, Req> {
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         let mut inserted = HashSet::new();
         for edit in &self.edits {
-            for description in edit.insertions() {
+            for description in edit.descriptions() {
                 description.validate()?;
                 let name = &description.name;
                 ensure!(
-                    inserted.insert(name),
+                    matches!(edit, Edit::Describe(_)) || inserted.insert(name),
                     "the provider {name:?} is listed twice"
                 );
-            }
-            if let Edit::Describe(description) = edit {
-                description.validate()?;
             }
         }
         for (setting, quota) in [
@@ -185,15 +182,10 @@ impl<S, Req> Update<S, Req> {
             .as_ref()
             .map_or(Ok(()), |strategy| strategy.validate())
     }
-}
 
-impl<S, Req> Update<S, Req> {
     /// A keyed quota that is given no key would silently be one limit for everybody.
     pub(crate) fn ensure_keys(&self, given: usize) -> Result<(), ConfigError> {
-        let described = self.edits.iter().flat_map(|edit| match edit {
-            Edit::Describe(description) => std::slice::from_ref(description),
-            edit => edit.insertions(),
-        });
+        let described = self.edits.iter().flat_map(Edit::descriptions);
         let own = described.filter_map(|description| description.quota.as_ref());
         let common = self.limit_each.iter().chain(&self.limit_all).flatten();
         let needed = own.chain(common).map(Quota::keys).max().unwrap_or(0);
@@ -206,6 +198,13 @@ impl<S, Req> Update<S, Req> {
 }
 
 impl<S> Edit<S> {
+    fn descriptions(&self) -> &[Description] {
+        match self {
+            Self::Describe(description) => std::slice::from_ref(description),
+            edit => edit.insertions(),
+        }
+    }
+
     pub(super) fn insertions(&self) -> &[Description] {
         match self {
             Self::Insert(description, _) => std::slice::from_ref(description),
