@@ -66,7 +66,7 @@ pub struct Clock(Source);
 
 #[derive(Clone, Debug)]
 enum Source {
-    Tokio(tokio::time::Instant),
+    Tokio(std::time::Instant),
     #[cfg(feature = "quanta")]
     Quanta(quanta::Clock, u64),
 }
@@ -85,7 +85,14 @@ impl Clock {
     #[inline]
     pub fn now(&self) -> Time {
         Time(match &self.0 {
-            Source::Tokio(origin) => nanos(origin.elapsed()),
+            Source::Tokio(origin) => {
+                // `elapsed` reaches the same subtraction through one more call that is not inlined.
+                let elapsed = tokio::time::Instant::now()
+                    .into_std()
+                    .duration_since(*origin);
+                (elapsed.as_secs().wrapping_mul(1_000_000_000))
+                    .wrapping_add(elapsed.subsec_nanos().into())
+            }
             #[cfg(feature = "quanta")]
             Source::Quanta(clock, origin) => clock.delta_as_nanos(*origin, clock.raw()),
         })
@@ -96,7 +103,7 @@ impl Clock {
         // Some platforms cannot represent an instant centuries away.
         let at = at.min(Time::ZERO + CENTURY);
         match &self.0 {
-            Source::Tokio(origin) => *origin + at.since(Time::ZERO),
+            Source::Tokio(origin) => (*origin + at.since(Time::ZERO)).into(),
             #[cfg(feature = "quanta")]
             Source::Quanta(..) => tokio::time::Instant::now() + at.since(self.now()),
         }
@@ -109,7 +116,7 @@ impl Clock {
 
 impl Default for Clock {
     fn default() -> Self {
-        Self(Source::Tokio(tokio::time::Instant::now()))
+        Self(Source::Tokio(tokio::time::Instant::now().into_std()))
     }
 }
 

@@ -12,7 +12,7 @@ use super::dispatch::Plan;
 use super::failover::Repeater;
 use super::flight::{Flight, Landing};
 use super::shared::Shared;
-use crate::directory::ProviderService;
+use crate::directory::{ProviderService, Snapshot};
 use crate::error::Error;
 use crate::health::{Outcome, Purse};
 use crate::provider::InFlight;
@@ -58,6 +58,7 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
     #[inline(never)]
     pub(super) fn start(
         shared: &Arc<Shared<S, Req>>,
+        snapshot: &Snapshot<S, Req>,
         mut request: Req,
         mut plan: Plan,
         first: &mut Flight<S, Req>,
@@ -78,7 +79,7 @@ impl<S: ProviderService<Req>, Req> Attempts<S, Req> {
         let spare = repeater.and_then(|repeater| repeater.copy(&mut request));
         let first_is_out = began < plan.deadline;
         if first_is_out {
-            first.launch(shared, request, &plan, began, plan.deadline);
+            first.launch(shared, snapshot, request, &plan, began, plan.deadline);
         }
         let call = Call {
             shared: Arc::clone(shared),
@@ -287,7 +288,15 @@ impl<S: ProviderService<Req>, Req> Call<S, Req> {
             Time::ZERO
         };
         let mut flight = Flight::new(&self.shared);
-        flight.launch(&self.shared, request, &self.plan, now, wait_until);
+        let snapshot = self.shared.board.snapshot.load();
+        flight.launch(
+            &self.shared,
+            &snapshot,
+            request,
+            &self.plan,
+            now,
+            wait_until,
+        );
         self.plan
             .tried
             .extend(flight.provider().filter(|id| !self.plan.tried.contains(id)));

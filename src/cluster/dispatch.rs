@@ -11,8 +11,8 @@ use super::shared::Shared;
 use crate::balance::{Candidates, Pick};
 use crate::directory::{Member, ProviderService, Snapshot};
 use crate::health::{Outcome, Passage};
-use crate::limit::Demand;
 use crate::limit::line::{Blocked, Cause, Turn};
+use crate::limit::{Demand, Limiter};
 use crate::provider::{InFlight, Miss, Provider, Ready, Subset};
 use crate::route;
 use crate::time::Time;
@@ -111,43 +111,32 @@ pub(super) struct Dispatch<'a, 'r, S: ProviderService<Req>, Req> {
     pub(super) turn: &'r Turn<'r>,
 }
 
-pub(super) static PLAIN: Demand<'static> = Demand::new();
-
 impl<S: ProviderService<Req>, Req> Shared<S, Req> {
     /// Moves the request from `slot` to a provider, or says what it must wait for.
     #[inline(always)]
     pub(super) fn dispatch(
         &self,
+        snapshot: &Snapshot<S, Req>,
         slot: &mut Option<Req>,
         plan: &Plan,
         turn: &Turn<'_>,
         sent: &mut Sent<S::Future>,
     ) -> Result<(), Blocked> {
-        loop {
-            let snapshot = self.board.snapshot.load();
-            let request = slot.as_ref().ok_or(Blocked::PANICKED)?;
-            let read = self.read_demand(request);
-            let demand = read.as_ref().unwrap_or(&PLAIN);
-            let dispatch = Dispatch {
-                shared: self,
-                snapshot: &snapshot,
-                request,
-                demand,
-                plan,
-                turn,
-            };
-            let reserved = dispatch.reserve(&mut sent.in_flight);
-            drop(read);
-            match reserved {
-                Ok(reservation) => {
-                    let request = slot.take().ok_or(Blocked::PANICKED)?;
-                    return self.send(reservation, request, plan, turn, sent);
-                }
-                // Its providers may have left since it was read, and others come.
-                Err(_) if !std::ptr::eq(&**snapshot, &**self.board.snapshot.load()) => {}
-                Err(blocked) => return Err(blocked),
-            }
-        }
+        let request = slot.as_ref().ok_or(Blocked::PANICKED)?;
+        let read = self.read_demand(request);
+        let demand = read.as_ref().unwrap_or(Demand::PLAIN);
+        let dispatch = Dispatch {
+            shared: self,
+            snapshot,
+            request,
+            demand,
+            plan,
+            turn,
+        };
+        let reservation = dispatch.reserve(&mut sent.in_flight)?;
+        drop(read);
+        let request = slot.take().ok_or(Blocked::PANICKED)?;
+        self.send(reservation, request, plan, turn, sent)
     }
 
     /// `None` if every request makes the default demand.
@@ -322,18 +311,21 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         turn: &Turn<'_>,
         call: &mut InFlight,
     ) -> Result<(), Obstacle> {
-        let own = member.limiter.as_deref();
+        let (own, id) = (member.limiter.as_deref(), provider.id());
+        let mut take = |limiter: &dyn Limiter, resource| {
+            turn.ask(self.demand, resource, |ask| {
+                limiter.acquire(ask).map(|grant| call.hold(grant))
+            })
+        };
         if let Some(bucket) = &member.bucket {
-            turn.take_alone(bucket, self.demand, provider.id())
-                .map_err(Obstacle::Busy)?;
+            bucket
+                .acquire_alone(&turn.bare_ask(self.demand.cost, id))
+                .map_err(|wait| Obstacle::Busy(Blocked::denied(id, wait.into())))?;
         } else if let Some(own) = own {
-            turn.take(own, self.demand, provider.id(), |grant| call.hold(grant))
-                .map_err(Obstacle::Busy)?;
+            take(own, id).map_err(Obstacle::Busy)?;
         }
         if let Some(overall) = &self.snapshot.limiter
-            && let Err(blocked) = turn.take(&**overall, self.demand, WHOLE_CLUSTER, |grant| {
-                call.hold(grant)
-            })
+            && let Err(blocked) = take(&**overall, WHOLE_CLUSTER)
         {
             own.inspect(|own| own.undo(&self.demand.ask(turn.date), turn.date));
             call.end();

@@ -9,7 +9,7 @@ use tower::Service;
 
 use super::dispatch::{Plan, Sent};
 use super::shared::{Shared, Waiting};
-use crate::directory::ProviderService;
+use crate::directory::{ProviderService, Snapshot};
 use crate::error::Error;
 use crate::health::{Classifier, Outcome};
 use crate::limit::line::{Blocked, Cause, Entry, Line, Terms, Ticket, Turn};
@@ -75,6 +75,7 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
     pub(super) fn launch(
         &mut self,
         shared: &Arc<Shared<S, Req>>,
+        snapshot: &Snapshot<S, Req>,
         request: Req,
         plan: &Plan,
         now: Time,
@@ -83,7 +84,8 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
         let (mut request, mut blocked) = (Some(request), None);
         if shared.line.is_clear(now) {
             let dispatch = || {
-                let result = shared.dispatch(&mut request, plan, &Turn::at(now), &mut self.sent);
+                let result =
+                    shared.dispatch(snapshot, &mut request, plan, &Turn::at(now), &mut self.sent);
                 result.map_err(|why| blocked = Some(why)).is_ok()
             };
             match contain(dispatch) {
@@ -92,9 +94,11 @@ impl<S: ProviderService<Req>, Req> Flight<S, Req> {
                 None => return self.refuse(shared, Blocked::PANICKED, now),
             }
         }
-        match blocked {
-            Some(blocked) if request.is_none() || !shared.line.may_help(&blocked, now) => {
-                self.refuse(shared, blocked, now)
+        let is_final =
+            |blocked| !shared.line.may_help(blocked, now) && !shared.board.has_replaced(snapshot);
+        match &blocked {
+            Some(blocked) if request.is_none() || is_final(blocked) => {
+                self.refuse(shared, *blocked, now)
             }
             _ => self.enter(
                 shared,

@@ -46,14 +46,17 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
         let mut flight = Flight::new(shared);
         let mut attempts = None;
         plan.began = shared.clock.now();
+        let snapshot = shared.board.snapshot.load();
         if shared.supervised {
-            attempts = contain(|| Attempts::start(shared, request, plan, &mut flight));
+            attempts = contain(|| Attempts::start(shared, &snapshot, request, plan, &mut flight));
             if attempts.is_none() {
                 flight.refuse(shared, Blocked::PANICKED, Time::ZERO);
             }
         } else {
-            flight.launch(shared, request, &plan, plan.began, Time::NEVER);
+            flight.launch(shared, &snapshot, request, &plan, plan.began, Time::NEVER);
         }
+        // This atomic swap lets the flight's writes land, which the move below would otherwise stall on.
+        drop(snapshot);
         Self {
             flight,
             attempts,

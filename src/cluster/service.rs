@@ -8,13 +8,14 @@ use tower::Service;
 
 use super::builder::Builder;
 use super::completion::{Completion, OnResponse};
-use super::dispatch::{Dispatch, PLAIN, Plan};
+use super::dispatch::{Dispatch, Plan};
 use super::future::ResponseFuture;
 use super::handle::Handle;
 use super::shared::Shared;
 use super::status::Status;
 use crate::directory::{ProviderService, Snapshot};
 use crate::error::Error;
+use crate::limit::Demand;
 use crate::limit::line::Turn;
 use crate::route::{self, Chain, Explanation};
 
@@ -64,7 +65,7 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
     ) -> T {
         let (shared, turn) = (&*self.shared, &Turn::at(self.shared.clock.now()));
         let read = shared.read_demand(request);
-        let demand = read.as_ref().unwrap_or(&PLAIN);
+        let demand = read.as_ref().unwrap_or(Demand::PLAIN);
         Dispatch {
             shared,
             snapshot,

@@ -70,8 +70,13 @@ impl<S: ProviderService<Req>, Req> Gate for Shared<S, Req> {
 
     fn admit(&self, call: &mut Waiting<Req>, turn: &Turn<'_>) -> Result<Self::Pass, Blocked> {
         let mut sent = Sent::vacant();
-        self.dispatch(&mut call.request, &call.plan, turn, &mut sent)
-            .map(|()| sent)
+        loop {
+            let snapshot = self.board.snapshot.load();
+            match self.dispatch(&snapshot, &mut call.request, &call.plan, turn, &mut sent) {
+                Err(_) if call.request.is_some() && self.board.has_replaced(&snapshot) => {}
+                verdict => return verdict.map(|()| sent),
+            }
+        }
     }
 
     fn runtime(&self) -> Option<tokio::runtime::Handle> {

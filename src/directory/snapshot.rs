@@ -18,6 +18,11 @@ pub(crate) struct Board<S, Req> {
 }
 
 impl<S, Req> Board<S, Req> {
+    /// Whether `snapshot` has been replaced, so that providers may have left and others come.
+    pub(crate) fn has_replaced(&self, snapshot: &Snapshot<S, Req>) -> bool {
+        !std::ptr::eq(snapshot, &**self.snapshot.load())
+    }
+
     /// What is known of why no provider is up.
     pub(crate) fn why_none(&self) -> Option<String> {
         let down = |provider: &Provider| {

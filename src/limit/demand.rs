@@ -31,6 +31,9 @@ enum Keys<'a> {
 }
 
 impl<'a> Demand<'a> {
+    /// The default, which a call can borrow and so need not build or drop.
+    pub(crate) const PLAIN: &'static Demand<'static> = &Demand::new();
+
     /// One permit, at the lowest priority, with no key.
     #[inline]
     pub const fn new() -> Self {

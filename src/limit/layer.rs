@@ -123,7 +123,7 @@ impl<S: Service<Req> + Clone, Q: Quota, Req> Service<Req> for Limit<S, Q, Req> {
         let LimitLayer { throttle, reader } = &self.layer;
         let mut grant = Grant::default();
         let delay = match reader {
-            None => throttle.admit(&Demand::new(), &mut grant),
+            None => throttle.admit(Demand::PLAIN, &mut grant),
             Some(reader) => admit_read(throttle, reader, &request, &mut grant),
         };
         let (response, delayed) = match delay {

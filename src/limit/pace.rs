@@ -67,6 +67,9 @@ impl Pace {
     #[inline]
     pub(super) fn ticks(self, time: Time) -> u64 {
         let nanos = time.as_nanos();
+        if self.stretch == 0 {
+            return nanos;
+        }
         nanos.saturating_add(((u128::from(nanos) * u128::from(self.stretch)) >> 64) as u64)
     }
 

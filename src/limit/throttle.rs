@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::demand::Demand;
-use super::limiter::{Grant, LimitStatus, Limiter};
+use super::limiter::{Ask, Grant, LimitStatus, Limiter};
 use super::line::{Blocked, Bounds, Entry, Gate, Line, Terms, Ticket, Turn};
 use super::quota::Quota;
 use crate::error::{ConfigError, Refusal, ensure};
@@ -100,7 +100,8 @@ impl<Q: Quota> Throttle<Q> {
     ) -> Option<Box<Admission<Q>>> {
         let now = self.0.clock.now();
         if self.0.line.is_clear(now) {
-            match Turn::at(now).take(&self.0.limiter, demand, 0, |taken| grant.absorb(taken)) {
+            let take = |ask: &Ask<'_>| self.0.limiter.acquire(ask).map(|taken| grant.absorb(taken));
+            match Turn::at(now).ask(demand, 0, take) {
                 Ok(()) => return None,
                 Err(blocked) if self.0.line.may_help(&blocked, now) => {}
                 Err(blocked) => {
@@ -235,7 +236,7 @@ pub(super) struct Granted {
 impl<L: Limiter> Shared<L> {
     #[inline(always)]
     fn acquire(&self, demand: &Demand<'_>, turn: &Turn<'_>) -> Result<Grant, Blocked> {
-        turn.take(&self.limiter, demand, 0, |grant| grant)
+        turn.ask(demand, 0, |ask| self.limiter.acquire(ask))
     }
 
     /// Gets an answer without joining the line, and without jumping it.

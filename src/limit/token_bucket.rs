@@ -176,11 +176,11 @@ impl AtomicBucket {
     /// Takes tokens with a plain store, for a caller that shuts out every other taker and any
     /// change of quota, as a provider's lock does.
     #[inline(always)]
-    pub(crate) fn acquire_alone(&self, ask: &Ask<'_>) -> Result<Grant, Denial> {
+    pub(crate) fn acquire_alone(&self, ask: &Ask<'_>) -> Result<(), Wait> {
         let (full_at, shape) = self.read();
         shape.fits(full_at, ask)?;
         self.full_at.store(shape.spend(full_at, ask), Release);
-        Ok(Grant::default())
+        Ok(())
     }
 
     /// The state and the shape. They belong together if the state is unchanged afterwards.
@@ -257,17 +257,16 @@ struct Shape {
 }
 
 impl Shape {
-    #[inline]
+    #[inline(always)]
     fn fits(self, full_at: u64, ask: &Ask<'_>) -> Result<(), Wait> {
         let now = self.pace.ticks(ask.now);
-        let full_at = full_at.max(now).saturating_add(self.pace.price(ask.need()));
         let depth = self.pace.price(self.burst);
-        if full_at - now <= depth && full_at != RETUNING {
-            Ok(())
-        } else if u64::from(ask.cost) > self.burst {
-            Err(Wait::Never)
-        } else {
-            Err(Wait::Until(self.pace.time(full_at - depth)))
+        match full_at.max(now).checked_add(self.pace.price(ask.need())) {
+            Some(full_at) if full_at - now <= depth && full_at != RETUNING => Ok(()),
+            _ if u64::from(ask.cost) > self.burst => Err(Wait::Never),
+            full_at => Err(Wait::Until(
+                self.pace.time(full_at.unwrap_or(u64::MAX) - depth),
+            )),
         }
     }
 

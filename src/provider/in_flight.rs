@@ -39,12 +39,12 @@ impl InFlight {
     }
 
     /// Keeps `grant` until the call ends.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hold(&mut self, grant: Grant) {
         self.grant.absorb(grant);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin(&mut self, vitals: &Arc<Vitals>, passage: Passage, now: Time, timed: bool) {
         (self.started, self.passage, self.timed) = (now, passage, timed);
         self.vitals = Some(Arc::clone(vitals));

@@ -117,24 +117,42 @@ impl RingLayout {
     }
 
     /// The positions that `key` tries.
-    #[inline]
-    pub(super) fn probe_positions(self, key: &[u8]) -> impl Iterator<Item = u32> + Clone + use<> {
-        let mut hash = match self.hash {
+    #[inline(always)]
+    pub(super) fn probes_of(self, key: &[u8]) -> Probes {
+        let hash = match self.hash {
             Hash::Xxh3 => xxh3_64(key),
             #[cfg(feature = "dubbo")]
             Hash::DubboMd5 => u64::from(md5_words(key)[0]) << 32,
         };
-        (0..self.probes).map(move |_| {
-            let position = (hash >> 32) as u32;
-            hash = hash.wrapping_mul(PROBE_STEP);
-            position
-        })
+        Probes {
+            hash,
+            left: self.probes,
+        }
     }
 }
 
 impl Default for RingLayout {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+/// The positions that one key tries.
+#[derive(Clone, Copy)]
+pub(super) struct Probes {
+    hash: u64,
+    left: u32,
+}
+
+impl Iterator for Probes {
+    type Item = u32;
+
+    #[inline]
+    fn next(&mut self) -> Option<u32> {
+        self.left = self.left.checked_sub(1)?;
+        let position = (self.hash >> 32) as u32;
+        self.hash = self.hash.wrapping_mul(PROBE_STEP);
+        Some(position)
     }
 }
 

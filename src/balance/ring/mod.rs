@@ -1,18 +1,23 @@
 //! The consistent-hash ring.
 
+mod band;
 mod layout;
 mod points;
 
 use std::cmp::Ordering;
 use std::sync::Arc;
 
+use self::band::{Band, bands};
+use self::layout::Probes;
 pub use self::layout::RingLayout;
-use self::points::{GONE, Points, point, split};
+use self::points::split;
 use crate::error::{ConfigError, ensure};
 use crate::key::Key;
 
 /// The most members of a ring, and providers of a cluster.
 pub(crate) const MAX_MEMBERS: usize = 100_000;
+/// Each round of a search reaches this many times further. The first covers about as many points.
+const WIDENING: u32 = 4;
 
 /// Maps keys to named, weighted members, so that a change of members moves as few keys as possible.
 ///
@@ -37,10 +42,11 @@ pub struct Ring {
     /// Sorted. A member of weight 0 has no points.
     names: Arc<[Arc<str>]>,
     weights: Arc<[u32]>,
-    heaviest: u32,
+    bands: Vec<Band>,
     /// Whether all weights above zero are equal, so that the nearest point wins.
     even: bool,
-    points: Arc<Points>,
+    /// How far from its probes nearly every key finds its owner, if that were the heaviest.
+    reach: u32,
 }
 
 impl Ring {
@@ -103,12 +109,15 @@ impl Ring {
 
     /// Every virtual node in clockwise order: its position in `0..2^32`, and its member.
     pub fn points(&self) -> impl Iterator<Item = (u32, &str)> {
-        let mut last = None;
-        let points = self
-            .points
-            .clockwise(0)
-            .filter(move |&point| last.replace(point) != Some(point));
+        let mut points: Vec<_> = self
+            .bands
+            .iter()
+            .flat_map(|band| band.points.clockwise(0))
+            .collect();
+        points.sort();
+        points.dedup();
         points
+            .into_iter()
             .map(split)
             .map(|(position, index)| (position, &*self.names[index]))
     }
@@ -118,9 +127,9 @@ impl Ring {
             layout,
             names: Arc::default(),
             weights: Arc::default(),
-            heaviest: 0,
+            bands: Vec::new(),
             even: true,
-            points: Arc::default(),
+            reach: u32::MAX,
         }
     }
 
@@ -161,82 +170,74 @@ impl Ring {
     pub(super) fn with_sorted(&self, members: impl Iterator<Item = (Arc<str>, u32)>) -> Self {
         let weighed = members.map(|(name, weight)| (name, self.layout.weight(weight)));
         let (names, weights): (Vec<_>, Vec<_>) = weighed.unzip();
-        let (mut renumber, mut added) = (vec![GONE; self.names.len()], Vec::new());
-        let mut old = (self
-            .members()
-            .enumerate()
-            .filter(|(_, (_, weight))| *weight > 0))
-        .peekable();
-        for (index, name) in (0..)
-            .zip(&names)
-            .filter(|&(index, _)| weights[index as usize] > 0)
-        {
-            while old.next_if(|(_, (leaver, _))| *leaver < &**name).is_some() {}
-            match old.next_if(|(_, (stayer, _))| *stayer == &**name) {
-                Some((was, _)) => renumber[was] = index,
-                None => (self.layout).for_each_position(name, |at| added.push(point(at, index))),
-            }
-        }
-        let in_place = |(was, now): (usize, &u32)| *now as usize == was || self.weights[was] == 0;
-        let left = (renumber.iter().zip(&*self.weights))
-            .filter(|&(&now, &weight)| now == GONE && weight > 0);
-        let removed = left.count() * self.layout.virtual_nodes as usize;
-        let points = match added.is_empty() && renumber.iter().enumerate().all(in_place) {
-            true => Arc::clone(&self.points),
-            false => Arc::new(self.points.edited(&renumber, removed, added)),
-        };
-        let heaviest = weights.iter().copied().max().unwrap_or(0);
+        let bands = bands(self.layout, (&self.names, &self.bands), (&names, &weights));
+        let heaviest = bands.first().map_or(0, |band| band.heaviest);
+        let total: f64 = weights.iter().copied().map(f64::from).sum();
+        let chances =
+            total / f64::from(heaviest) * f64::from(self.layout.virtual_nodes * self.layout.probes);
         Self {
             layout: self.layout,
             even: weights
                 .iter()
                 .all(|&weight| weight == 0 || weight == heaviest),
+            reach: ((f64::from(WIDENING) * f64::from(u32::MAX) / chances) as u32).max(1),
             names: names.into(),
             weights: weights.into(),
-            heaviest,
-            points,
+            bands,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn index_of(&self, key: &[u8]) -> Option<usize> {
-        if !self.even {
-            return self.find(key, |_| true);
+        match &self.bands[..] {
+            [band] if self.even => Some(split(band.points.nearest(self.layout.probes_of(key))).1),
+            _ => self.owner_by_weight(key),
         }
-        let mut probes = self.layout.probe_positions(key);
-        let mut next = || {
-            probes
-                .next()
-                .map_or(u64::MAX, |probe| self.points.nearest(probe))
-        };
-        // The default three are spelt out, so that they run side by side.
-        let mut nearest = next().min(next()).min(next());
-        for _ in 3..self.layout.probes {
-            nearest = nearest.min(next());
-        }
-        (nearest != u64::MAX).then(|| split(nearest).1)
+    }
+
+    #[inline(never)]
+    fn owner_by_weight(&self, key: &[u8]) -> Option<usize> {
+        self.find(key, |_| true)
     }
 
     /// Of the members that pass `test`, the one with the least distance ÷ weight from any probe.
     pub(super) fn find(&self, key: &[u8], test: impl Fn(usize) -> bool) -> Option<usize> {
-        let mut best = Score::WORST;
-        for probe in self.layout.probe_positions(key) {
-            for (distance, index) in self.points.clockwise(probe).map(split) {
-                if best.compare(distance, self.heaviest) == Ordering::Less {
-                    break;
-                }
-                let weight = self.weights[index];
-                let order = best.compare(distance, weight).then(best.index.cmp(&index));
-                if order == Ordering::Greater && test(index) {
-                    best = Score {
-                        distance,
-                        weight,
-                        index,
-                    };
+        let (probes, weight) = (self.layout.probes_of(key), self.bands.first()?.heaviest);
+        // The search widens in steps, so that a band in which nobody passes is not walked to its end.
+        let reaches = std::iter::successors(Some(self.reach), |reach| reach.checked_mul(WIDENING));
+        let mut bounds = reaches
+            .map(|distance| Score {
+                distance,
+                weight,
+                index: None,
+            })
+            .chain([Score::WORST]);
+        bounds.find_map(|bound| self.best_within(bound, probes, &test).index)
+    }
+
+    #[inline]
+    fn best_within(&self, mut best: Score, probes: Probes, test: impl Fn(usize) -> bool) -> Score {
+        for band in &self.bands {
+            for probe in probes {
+                for (distance, index) in band.points.clockwise(probe).map(split) {
+                    if best.compare(distance, band.heaviest).is_lt() {
+                        break;
+                    }
+                    let weight = self.weights[index];
+                    let order = best
+                        .compare(distance, weight)
+                        .then(best.index.unwrap_or(usize::MAX).cmp(&index));
+                    if order.is_gt() && test(index) {
+                        best = Score {
+                            distance,
+                            weight,
+                            index: Some(index),
+                        };
+                    }
                 }
             }
         }
-        (best.weight > 0).then_some(best.index)
+        best
     }
 }
 
@@ -250,14 +251,15 @@ impl std::fmt::Debug for Ring {
 struct Score {
     distance: u32,
     weight: u32,
-    index: usize,
+    /// `None` for a bound that no member has yet beaten.
+    index: Option<usize>,
 }
 
 impl Score {
     const WORST: Self = Self {
         distance: 1,
         weight: 0,
-        index: usize::MAX,
+        index: None,
     };
 
     /// Compares distance ÷ weight by cross-multiplying, so that every platform agrees.

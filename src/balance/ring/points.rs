@@ -7,9 +7,11 @@
 //! The ring is cut into equal arcs, with a slot for each. The slots are in ascending order, every
 //! point is in its own arc's slot or soon after it, and a spare slot repeats the next point.
 
-/// A lookup reads this many slots at once. On a large ring about 1 in 10 needs more.
-const WINDOW: usize = 3;
-/// A small ring gets up to this many slots, four for each point, so that hardly any lookup does.
+use super::layout::Probes;
+
+/// A probe reads this many slots at once. On a large ring about 1 in 20 needs more.
+const WINDOW: usize = 4;
+/// A small ring gets up to this many slots, and 4 to 8 for each point, so that half a window does.
 const ROOMY_SLOTS: usize = 1 << 16;
 /// Fills the slots after the last point.
 const END: u64 = u64::MAX;
@@ -23,6 +25,7 @@ pub(super) const GONE: u32 = u32::MAX;
 pub(super) struct Points {
     slots: Vec<u64>,
     arcs: usize,
+    is_roomy: bool,
     edits_left: usize,
 }
 
@@ -75,10 +78,11 @@ impl Points {
     }
 
     fn laid_out(sorted: &[u64]) -> Self {
-        let arcs = (sorted.len() * 7 / 4).max((sorted.len() * 4).min(ROOMY_SLOTS));
+        let arcs = (sorted.len() * 7 / 4).max((sorted.len() * 8).min(ROOMY_SLOTS));
         let mut points = Self {
             slots: Vec::with_capacity(arcs + 64),
             arcs,
+            is_roomy: arcs >= sorted.len() * 4,
             edits_left: sorted.len() / EDITS_BEFORE_LAYOUT,
         };
         for &point in sorted {
@@ -117,23 +121,35 @@ impl Points {
         (((point >> 32) * self.arcs as u64) >> 32) as usize
     }
 
-    /// The distance to the first point clockwise from `position`, with its member.
-    /// It is `u64::MAX` if there are no points.
+    /// The least distance from any of `probes` to the next point clockwise, with its member.
     #[inline(always)]
-    pub(super) fn nearest(&self, position: u32) -> u64 {
-        let probe = point(position, 0);
-        let start = self.arc_of(probe);
-        if let Some(window) = self.slots.get(start..start + WINDOW) {
-            let behind = window[..WINDOW - 1]
-                .iter()
-                .filter(|&&point| point < probe)
-                .count();
-            // Adding 1 turns the end marker into 0.
-            if window[behind].wrapping_add(1) > probe {
-                return window[behind] - probe;
-            }
+    pub(super) fn nearest(&self, probes: Probes) -> u64 {
+        match self.is_roomy {
+            true => self.nearest_reading::<{ WINDOW / 2 }>(probes),
+            false => self.nearest_reading::<WINDOW>(probes),
         }
-        self.nearest_by_walking(position)
+    }
+
+    #[inline(always)]
+    fn nearest_reading<const SLOTS: usize>(&self, probes: Probes) -> u64 {
+        let nearest = |position| {
+            let probe = point(position, 0);
+            let start = self.arc_of(probe);
+            match self.slots.get(start..start + SLOTS) {
+                // Adding 1 turns the end marker into 0. Points behind the probe wrap to the furthest.
+                Some(window) if window[SLOTS - 1].wrapping_add(1) > probe => {
+                    window.iter().fold(u64::MAX, |least, point| {
+                        least.min(point.wrapping_sub(probe))
+                    })
+                }
+                _ => self.nearest_by_walking(position),
+            }
+        };
+        let mut probes = probes;
+        let mut next = || probes.next().map_or(u64::MAX, nearest);
+        // The default three are spelt out, so that they run side by side.
+        let least = next().min(next()).min(next());
+        probes.map(nearest).fold(least, u64::min)
     }
 
     #[cold]

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::Line;
 use crate::error::{Error, Refusal};
 use crate::limit::demand::Demand;
-use crate::limit::limiter::{Ask, Denial, Grant, Limiter, Wait};
-use crate::limit::token_bucket::AtomicBucket;
+use crate::limit::limiter::{Ask, Denial, Limiter, Wait};
+
 use crate::random::mix;
 use crate::time::{Clock, Time};
 
@@ -42,7 +42,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) queued: Option<&'a dyn Fn(u64, u64) -> u64>,
 }
 
-impl<'a> Turn<'a> {
+impl Turn<'_> {
     #[inline]
     pub(crate) fn at(now: Time) -> Self {
         Self {
@@ -60,38 +60,13 @@ impl<'a> Turn<'a> {
 
     #[inline]
     pub(crate) fn ahead(&self, resource: u64, scope: u64) -> u64 {
-        self.ahead_in(resource)(scope)
+        self.queued.map_or(0, |queued| queued(resource, scope))
     }
 
-    /// Takes `demand` from a limiter whose waiters queue under `resource`.
+    /// The question for a limiter that reads no keys and wakes nobody, which is quicker to put.
     #[inline(always)]
-    pub(crate) fn take<L: Limiter + ?Sized, T>(
-        &self,
-        limiter: &L,
-        demand: &Demand<'_>,
-        resource: u64,
-        keep: impl FnOnce(Grant) -> T,
-    ) -> Result<T, Blocked> {
-        let ahead = self.ahead_in(resource);
-        match limiter.acquire(&self.ask(demand, &ahead)) {
-            Ok(grant) => Ok(keep(grant)),
-            Err(denial) => Err(Blocked::denied(resource, denial)),
-        }
-    }
-
-    /// See [`AtomicBucket::acquire_alone`].
-    #[inline(always)]
-    pub(crate) fn take_alone(
-        &self,
-        bucket: &AtomicBucket,
-        demand: &Demand<'_>,
-        resource: u64,
-    ) -> Result<(), Blocked> {
-        let ahead = self.ahead_in(resource);
-        bucket
-            .acquire_alone(&self.ask(demand, &ahead))
-            .map(drop)
-            .map_err(|denial| Blocked::denied(resource, denial))
+    pub(crate) fn bare_ask(&self, cost: u32, resource: u64) -> Ask<'static> {
+        Ask::new(self.date, cost).behind(self.ahead(resource, 0))
     }
 
     #[inline]
@@ -101,27 +76,23 @@ impl<'a> Turn<'a> {
         demand: &Demand<'_>,
         resource: u64,
     ) -> Result<(), Blocked> {
-        let ahead = self.ahead_in(resource);
-        limiter
-            .check(&self.ask(demand, &ahead))
-            .map_err(|denial| Blocked::denied(resource, denial))
+        self.ask(demand, resource, |ask| limiter.check(ask))
     }
 
+    /// Puts `question` to a limiter whose waiters queue under `resource`.
     #[inline(always)]
-    fn ahead_in(&self, resource: u64) -> impl Fn(u64) -> u64 + use<'a> {
+    pub(crate) fn ask<T>(
+        &self,
+        demand: &Demand<'_>,
+        resource: u64,
+        question: impl FnOnce(&Ask<'_>) -> Result<T, Denial>,
+    ) -> Result<T, Blocked> {
         let queued = self.queued;
-        move |scope| queued.map_or(0, |queued| queued(resource, scope))
-    }
-
-    #[inline(always)]
-    fn ask<'b>(&self, demand: &'b Demand<'_>, ahead: &'b dyn Fn(u64) -> u64) -> Ask<'b>
-    where
-        'a: 'b,
-    {
+        let ahead = move |scope| queued.map_or(0, |queued| queued(resource, scope));
         let mut ask = demand.ask(self.date);
         ask.waker = self.waker;
-        ask.queued = self.queued.map(|_| ahead);
-        ask
+        ask.queued = queued.map(|_| &ahead as _);
+        question(&ask).map_err(|denial| Blocked::denied(resource, denial))
     }
 }
 

@@ -31,7 +31,7 @@ impl Gate for Door {
     }
 
     fn admit(&self, (): &mut (), turn: &Turn<'_>) -> Result<Grant, Blocked> {
-        turn.take(&self.slots, &Demand::new(), 0, |grant| grant)
+        turn.ask(Demand::PLAIN, 0, |ask| self.slots.acquire(ask))
     }
 }
 
