@@ -21,6 +21,8 @@ pub struct Candidates<'a> {
     pub(crate) filter: Option<&'a dyn Fn(usize) -> bool>,
     /// Breakers that reopen by this time count as closed.
     pub(crate) ejected_until: Time,
+    /// Whether nobody is ejected or warming up. Finding that out for one provider takes a cache miss.
+    pub(crate) is_calm: bool,
 }
 
 impl<'a> Candidates<'a> {
@@ -116,13 +118,22 @@ impl<'a> Candidates<'a> {
 
     #[inline]
     fn warmth(&self, index: usize) -> u32 {
-        self.fleet[index].vitals().warmth.at(self.now)
+        if self.is_calm {
+            WARM
+        } else {
+            self.fleet[index].vitals().warmth.at(self.now)
+        }
     }
 
     #[inline]
     pub(crate) fn admits(&self, index: usize) -> bool {
-        self.fleet[index].is_up(self.ejected_until)
-            && self.filter.is_none_or(|passes| passes(index))
+        let provider = &self.fleet[index];
+        let is_up = if self.is_calm {
+            provider.presence.is_present()
+        } else {
+            provider.is_up(self.ejected_until)
+        };
+        is_up && self.filter.is_none_or(|passes| passes(index))
     }
 }
 

@@ -44,7 +44,7 @@ impl<Req: 'static> LoadBalance<Req> for Sticky<Req> {
         let choose = |candidates: &Candidates<'_>| self.chooser.pick(request, candidates);
         let pick = match favourites.get(&route) {
             Some(&Favourite { index, failed, .. }) if fleet[index].failed() != failed => {
-                let others = |other| other != index && candidates.admits(other);
+                let others = |other| other != index && candidates.contains(other);
                 choose(&Candidates {
                     filter: Some(&others),
                     ..*candidates

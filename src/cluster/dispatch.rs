@@ -240,6 +240,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             random: &self.shared.random,
             filter: None,
             ejected_until: self.turn.now,
+            is_calm: self.shared.ward.is_calm(self.turn.now),
         }
     }
 

@@ -228,8 +228,8 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
         } else {
             Duration::MAX
         });
-        let warmth = &entry.endpoint.presence.vitals.warmth;
-        warmth.start(period.unwrap_or_default(), uptime, self.ward.clock.now());
+        let vitals = &entry.endpoint.presence.vitals;
+        vitals.start_warm_up(period.unwrap_or_default(), uptime, self.ward.clock.now());
     }
 
     /// Whether the latest edits have removed every provider.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use super::latency::{Ending, History, Recent};
 use super::meter::{Meter, Percentiles, Reading};
@@ -72,8 +73,13 @@ impl Vitals {
 
     /// Treats the provider as new, after an outage.
     pub(super) fn recover(&self, now: Time) {
-        self.warmth.restart(now);
+        self.start_warm_up(self.warmth.period(), Duration::ZERO, now);
         self.history.clear();
+    }
+
+    pub(crate) fn start_warm_up(&self, period: Duration, uptime: Duration, now: Time) {
+        self.warmth.start(period, uptime, now);
+        self.ward.note_warm_up(self.warmth.warm_at());
     }
 
     /// Notes how long a call has taken. Returns whether that is slow.

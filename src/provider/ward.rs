@@ -1,8 +1,8 @@
 //! What the providers of one cluster share: the health settings, and the cap on ejections.
 
-use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 
 use super::Provider;
@@ -12,7 +12,7 @@ use super::vitals::Vitals;
 use crate::error::{ConfigError, ensure_ratio};
 use crate::health::Breaker;
 use crate::sync::Lock;
-use crate::time::Clock;
+use crate::time::{Clock, Time};
 use crate::trace::event;
 
 /// How closely providers are watched.
@@ -56,6 +56,10 @@ pub(crate) struct Ward {
     /// Has every waiting call tried again.
     line: Waker,
     ejections: Mutex<Ejections>,
+    /// Whether their count is above zero, for those who take no lock.
+    has_ejected: AtomicBool,
+    /// When the last provider will be through its warm-up.
+    warm_at: AtomicU64,
     changes: AtomicU64,
 }
 
@@ -73,6 +77,8 @@ impl Ward {
             typical: Typical::default(),
             line,
             ejections: Mutex::default(),
+            has_ejected: AtomicBool::new(false),
+            warm_at: AtomicU64::new(0),
             changes: AtomicU64::new(0),
         }
     }
@@ -118,10 +124,26 @@ impl Ward {
                 }
             }
         }
+        self.publish(ejections);
     }
 
+    fn publish(&self, ejections: MutexGuard<'_, Ejections>) {
+        self.has_ejected.store(ejections.count > 0, Relaxed);
+    }
+
+    #[inline]
     pub(crate) fn has_ejected(&self) -> bool {
-        self.ejections.locked().count > 0
+        self.has_ejected.load(Relaxed)
+    }
+
+    /// Whether no provider is ejected or warming up, so that a pick need not ask each one.
+    #[inline]
+    pub(crate) fn is_calm(&self, now: Time) -> bool {
+        !self.has_ejected() && self.warm_at.load(Relaxed) <= now.as_nanos()
+    }
+
+    pub(super) fn note_warm_up(&self, ends: Time) {
+        self.warm_at.fetch_max(ends.as_nanos(), Relaxed);
     }
 
     #[cold]
@@ -132,7 +154,7 @@ impl Ward {
             && let Some(cool_down) = vitals.circuit.trip(breaker, self.clock.now())
         {
             ejections.count += 1;
-            drop(ejections);
+            self.publish(ejections);
             vitals.note(Reading::Ejected);
             event!(
                 WARN,
@@ -151,7 +173,7 @@ impl Ward {
             ejections.count = ejections
                 .count
                 .saturating_sub(vitals.counted.load(Relaxed).into());
-            drop(ejections);
+            self.publish(ejections);
             vitals.recover(now);
             event!(
                 INFO,

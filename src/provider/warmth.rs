@@ -55,7 +55,7 @@ impl Warmth {
         Time::from_nanos(self.warm_at.load(Relaxed))
     }
 
-    pub(crate) fn start(&self, period: Duration, uptime: Duration, now: Time) {
+    pub(super) fn start(&self, period: Duration, uptime: Duration, now: Time) {
         let left = period.saturating_sub(uptime);
         self.period.store(nanos(period), Relaxed);
         self.warm_at.store(
@@ -68,12 +68,7 @@ impl Warmth {
         );
     }
 
-    /// Starts the ramp again, after an outage.
-    pub(crate) fn restart(&self, now: Time) {
-        self.start(self.period(), Duration::ZERO, now);
-    }
-
-    fn period(&self) -> Duration {
+    pub(super) fn period(&self) -> Duration {
         Duration::from_nanos(self.period.load(Relaxed))
     }
 }

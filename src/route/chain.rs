@@ -200,7 +200,9 @@ impl<'a, Req> Route<'a, Req> {
     /// Puts the call in `class`, which this router's [`narrow`](Router::narrow) will be given.
     #[inline]
     pub fn apply(&mut self, class: u64) {
-        self.id = mix(self.id.wrapping_add(self.router as u64 + 1), class);
+        // A sum, so that no step's hash has to wait for the one before it.
+        let place = (self.steps.len() as u64) << 32 | self.router as u64;
+        self.id = self.id.wrapping_add(mix(place, class));
         self.steps.push((self.router, class));
     }
 

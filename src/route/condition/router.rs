@@ -74,7 +74,12 @@ impl Conditions {
     #[expect(clippy::manual_find, reason = "`find` is not inlined here")]
     fn first_failing<'r>(&self, rule: &'r Condition, call: &impl Invocation) -> Option<&'r Term> {
         for term in &rule.when {
-            if !self.with_value(&term.field, call, |value| term.holds(value)) {
+            if !self.with_value(
+                &term.field,
+                call,
+                #[inline(always)]
+                |value| term.holds(value),
+            ) {
                 return Some(term);
             }
         }
