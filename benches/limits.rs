@@ -139,7 +139,9 @@ fn layer(criterion: &mut Criterion) {
     let tower = || RateLimit::new(echo, Rate::new(RATE.into(), Duration::from_secs(1)));
     let group = &mut criterion.benchmark_group("limit_layer");
     time(group, "ours", || {
-        LimitLayer::new(Throttle::new(TokenBucket::per_second(RATE)).unwrap()).layer(echo)
+        LimitLayer::new(Throttle::new(TokenBucket::per_second(RATE)).unwrap())
+            .unwrap()
+            .layer(echo)
     });
     time(group, "tower", tower);
     time(group, "tower-buffer", || Buffer::new(tower(), 1024));

@@ -12,7 +12,7 @@ use tower_cluster::balance::{ConsistentHash, LeastActive, RoundRobin};
 use tower_cluster::config::{Config, Format};
 use tower_cluster::limit::{Concurrency, Quota, SlidingWindow, TokenBucket};
 use tower_cluster::route::{Conditions, Invocation, Split, Zones};
-use tower_cluster::{Builder, Cluster, Description, Update};
+use tower_cluster::{Builder, Cluster, Description, Failover, Hedge, Update};
 
 #[derive(Clone, Copy)]
 struct Call(&'static str);
@@ -46,6 +46,10 @@ fn fleet(size: usize, describe: Describe) -> impl Iterator<Item = (Description, 
             echo(),
         )
     })
+}
+
+fn four_weights(index: usize, provider: Description) -> Description {
+    provider.weight(50 + index as u32 % 4 * 50)
 }
 
 fn hashed() -> ConsistentHash<Call> {
@@ -106,9 +110,7 @@ fn calls(criterion: &mut Criterion) {
         );
         time(
             "hash-weighted",
-            build(new().balance(hashed()), |index, provider| {
-                provider.weight(50 + index as u32 % 4 * 50)
-            }),
+            build(new().balance(hashed()), four_weights),
             &short,
             0,
         );
@@ -180,6 +182,29 @@ fn calls(criterion: &mut Criterion) {
             build(new().configure(&config).unwrap(), PLAIN),
             &short,
             0,
+        );
+        let everything = new()
+            .route(Conditions::parse(["method = 0* => zone != z2"]).unwrap())
+            .route(Zones::prefer("z0"))
+            .warm_up(Duration::from_secs(60))
+            .limit_key(|call| call.0.into())
+            .priority(|call| call.0.as_bytes()[19] % 2)
+            .limit_all(unlimited.per_key())
+            .limit_each(unlimited.and(Concurrency::new(9)))
+            .timeout(Duration::from_secs(1))
+            .failover(Failover::new().repeatable(|_| true).hedge(Hedge::new()));
+        time("everything-on", build(everything, PLAIN), &short, 0);
+        time(
+            "round-robin-weighted",
+            build(new().balance(RoundRobin::new()), four_weights),
+            &short,
+            0,
+        );
+        time(
+            "round-robin-out-of-tokens",
+            build(refusing().balance(RoundRobin::new()), one_in_ten),
+            &short,
+            size,
         );
         let mostly_down = build(new(), PLAIN);
         let update = (0..size)

@@ -28,7 +28,10 @@ async fn main() -> Result<(), BoxError> {
         .timeout(Duration::from_secs(5))
         .http(Transport::addresses(backends))?;
     let per_user = Throttle::new(TokenBucket::per_minute(2).per_key())?;
-    let limits = LimitLayer::new(per_user).key(header("x-user")).http();
+    let limits = LimitLayer::builder(per_user)
+        .key(header("x-user"))
+        .build()?
+        .http();
     let gateway = serve(
         Router::new()
             .fallback(proxy)

@@ -361,7 +361,8 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         let line = Line::new(settings.bounds.validate()?);
         let ward = Arc::new(Ward::new(clock.clone(), care, line.waker()));
         let (wake, woken) = mpsc::unbounded_channel();
-        let roster = Roster::new(Arc::clone(&ward), settings.warm_up, wake);
+        let limit_keys = settings.hooks.demand.keys.len();
+        let roster = Roster::new(Arc::clone(&ward), settings.warm_up, limit_keys, wake);
         let directory = Directory::open(roster, settings.initial, source, settings.grace)?;
         let board = Arc::clone(&directory.board);
         let (commands, inbox) = mpsc::channel(COMMAND_QUEUE);
@@ -413,7 +414,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Settings<S, Req> {
                 "attempt_timeout ({attempt:?}) is longer than the whole call's timeout ({call:?})"
             );
         }
-        self.initial.ensure_keys(self.hooks.demand.keys.len())?;
+
         self.care.validate()
     }
 }

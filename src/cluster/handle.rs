@@ -46,7 +46,7 @@ impl<S: ProviderService<Req>, Req> Handle<S, Req> {
     /// Applies several changes at once: providers, quotas, routes and the strategy.
     pub async fn apply(&self, update: Update<S, Req>) -> Result<(), ConfigError> {
         update.validate()?;
-        update.ensure_keys(self.0.hooks.demand.keys.len())?;
+
         self.command(|done| Command::Apply(update, done)).await
     }
 

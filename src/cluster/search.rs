@@ -20,6 +20,8 @@ use crate::trace::event;
 const MEASURING_COST: u64 = 1 << 16;
 /// Above this many providers, a turn is not forecast: the work would outweigh the wait it saves.
 const MAX_FORECAST: usize = 128;
+/// A look at this many providers takes about as long as a turn at the line's lock.
+const QUICK_SCAN: usize = 16;
 
 /// Which providers a search considers. Each reach is tried only if the one before finds none up.
 #[derive(Clone, Copy)]
@@ -207,7 +209,7 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
                     }
                     // With others waiting, the line may know that a scan would find nothing.
                     if self.turn.is_first_look()
-                        && subset.len() > MAX_FORECAST
+                        && subset.len() > QUICK_SCAN
                         && self.shared.line.waiting() > 0
                     {
                         return Some(Err(Blocked::on(resource, Cause::Deciding)));

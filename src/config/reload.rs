@@ -8,7 +8,7 @@ use tokio::task::{AbortHandle, spawn_blocking};
 
 use super::{Config, Files};
 use crate::cluster::{Builder, Cluster, Handle};
-use crate::directory::{ProviderService, Update};
+use crate::directory::{Connect, ProviderService, Update};
 use crate::error::{ConfigError, ensure};
 use crate::provider::Description;
 use crate::route::Invocation;
@@ -18,8 +18,6 @@ use crate::trace::event;
 /// How often watched files are read. A change counts once two readings agree.
 const POLL: Duration = Duration::from_millis(500);
 
-/// Makes a provider's service.
-pub(crate) type Connector<S> = Arc<dyn Fn(&mut Description) -> S + Send + Sync>;
 /// Says why a provider's address will not do.
 pub(crate) type Vet = Arc<dyn Fn(&Description) -> Result<(), ConfigError> + Send + Sync>;
 
@@ -30,7 +28,7 @@ pub(crate) type Vet = Arc<dyn Fn(&Description) -> Result<(), ConfigError> + Send
 pub struct Reloader<S: ProviderService<Req>, Req> {
     handle: Handle<S, Req>,
     running: Config,
-    connect: Connector<S>,
+    connect: Connect<S>,
     vet: Vet,
 }
 
@@ -58,7 +56,7 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
     pub(crate) fn config_with(
         self,
         config: Config,
-        connect: Connector<S>,
+        connect: Connect<S>,
         vet: Vet,
         source: Option<crate::directory::Source<S>>,
     ) -> Configured<S, Req, C> {
@@ -80,7 +78,7 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
 /// Adds the file's providers to an update.
 fn providers<S: 'static, Req>(
     config: &Config,
-    connect: &Connector<S>,
+    connect: &Connect<S>,
     vet: &Vet,
 ) -> Result<impl FnOnce(Update<S, Req>) -> Update<S, Req> + use<S, Req>, ConfigError> {
     let (listed, connect) = (config.descriptions(), Arc::clone(connect));
@@ -91,7 +89,7 @@ fn providers<S: 'static, Req>(
     listed.iter().try_for_each(&**vet)?;
     Ok(move |update: Update<S, Req>| match listed.is_empty() {
         true => update,
-        false => update.reconcile_by(listed, Box::new(move |provider| connect(provider))),
+        false => update.reconcile_by(listed, connect),
     })
 }
 

@@ -14,9 +14,11 @@ pub(crate) use self::roster::Roster;
 pub(crate) use self::snapshot::{Board, Member, Snapshot};
 pub(crate) use self::source::Source;
 pub(crate) use self::task::{Command, Directory};
-pub use self::update::Update;
+#[cfg(any(feature = "config", feature = "http"))]
+pub(crate) use self::update::Connect;
 #[cfg(feature = "http")]
-pub(crate) use self::update::{Connect, Edit};
+pub(crate) use self::update::Edit;
+pub use self::update::Update;
 
 /// A service that a cluster can hold. Any [`Service`] is one if it can move between threads and
 /// its error prints; it need not be `Clone` or `Sync`.

@@ -11,7 +11,7 @@ use super::snapshot::Member;
 use super::update::Edit;
 use crate::balance::MAX_MEMBERS;
 use crate::error::{ConfigError, ensure};
-use crate::limit::{AnyQuota, Limiter};
+use crate::limit::{AnyQuota, Limiter, Quota, ensure_keys};
 use crate::provider::{Absence, Description, Endpoint, Presence, Provider, Repoll, Ward};
 use crate::sync::contain;
 use crate::time::Time;
@@ -32,6 +32,8 @@ pub(crate) struct Roster<S, Req> {
     pub(super) common_quota: Option<AnyQuota>,
     pub(super) ward: Arc<Ward>,
     warm_up: Option<Duration>,
+    /// How many keys a call gives its limits.
+    limit_keys: usize,
     /// Whether some provider is serving. If none is, newcomers have nobody to warm up beside.
     serving: bool,
     joins: u64,
@@ -49,6 +51,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
     pub(crate) fn new(
         ward: Arc<Ward>,
         warm_up: Option<Duration>,
+        limit_keys: usize,
         woken: UnboundedSender<Arc<Repoll>>,
     ) -> Self {
         Self {
@@ -59,6 +62,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
             common_quota: None,
             ward,
             warm_up,
+            limit_keys,
             serving: false,
             joins: 0,
             woken,
@@ -77,6 +81,15 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
     pub(super) fn check(&self, edits: &[Edit<S>]) -> Result<(), ConfigError> {
         let (mut added, mut size) = (HashSet::new(), self.live.len());
         for edit in edits {
+            for description in edit.descriptions() {
+                let checked = description
+                    .quota
+                    .iter()
+                    .try_for_each(|quota| self.check_keys(quota));
+                checked.map_err(|error| {
+                    error.within(format_args!("provider {:?}", description.name))
+                })?;
+            }
             let names = edit
                 .insertions()
                 .iter()
@@ -104,10 +117,14 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
         Ok(())
     }
 
+    pub(super) fn check_keys(&self, quota: &AnyQuota) -> Result<(), ConfigError> {
+        ensure_keys(quota.keys(), self.limit_keys, "limit_key")
+    }
+
     fn apply_one(&mut self, edit: Edit<S>) {
         match edit {
             Edit::Insert(description, service) => self.insert(description, service),
-            Edit::Ensure(descriptions, mut connect) => {
+            Edit::Ensure(descriptions, connect) => {
                 for mut description in descriptions {
                     let has_service = |entry: &&Entry<S, Req>| {
                         !entry.endpoint.presence.is_absent_by(Absence::NoService)

@@ -56,12 +56,15 @@ impl<S> Source<S> {
     #[cfg(feature = "dns")]
     pub(crate) fn of_lists(
         lists: impl futures_util::Stream<Item = Result<Vec<Description>, String>> + Send + 'static,
-        connector: impl Fn() -> super::update::Connect<S> + Send + 'static,
-    ) -> Self {
+        connect: super::update::Connect<S>,
+    ) -> Self
+    where
+        S: 'static,
+    {
         let mut lists = Box::pin(lists);
         let edits = move |list| {
             super::Update::<S, ()>::new()
-                .reconcile_by(list, connector())
+                .reconcile_by(list, Arc::clone(&connect))
                 .edits
         };
         Self(Box::new(move |cx| {

@@ -175,6 +175,8 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
         let succeed = |quota: Option<AnyQuota>| {
             quota.map(|quota| quota.succeed(self.limiter.as_ref(), "", now))
         };
+        let mut common = update.limit_each.iter().chain(&update.limit_all).flatten();
+        common.try_for_each(|quota| self.roster.check_keys(quota))?;
         self.roster.check(&update.edits)?;
         let limiter = contain(|| update.limit_all.map(succeed))
             .ok_or_else(|| ConfigError::new("the quota of limit_all panicked"))?;

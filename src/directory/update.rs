@@ -21,7 +21,8 @@ pub struct Update<S, Req> {
     pub(crate) limit_all: Option<Option<AnyQuota>>,
 }
 
-pub(crate) type Connect<S> = Box<dyn FnMut(&mut Description) -> S + Send>;
+/// Makes a provider's service. A transport adds its switch to the description as it does.
+pub(crate) type Connect<S> = Arc<dyn Fn(&mut Description) -> S + Send + Sync>;
 
 pub(crate) enum Edit<S> {
     Insert(Description, S),
@@ -77,13 +78,12 @@ impl<S, Req> Update<S, Req> {
     pub fn reconcile<D: Into<Description>>(
         self,
         providers: impl IntoIterator<Item = D>,
-        mut connect: impl FnMut(&Description) -> S + Send + 'static,
+        connect: impl Fn(&Description) -> S + Send + Sync + 'static,
     ) -> Self {
         let providers = providers.into_iter().map(Into::into).collect();
-        self.reconcile_by(providers, Box::new(move |description| connect(description)))
+        self.reconcile_by(providers, Arc::new(move |description| connect(description)))
     }
 
-    /// The same, for a transport, which adds its switch to the description as it connects.
     pub(crate) fn reconcile_by(self, providers: Vec<Description>, connect: Connect<S>) -> Self {
         let names = providers
             .iter()
@@ -182,23 +182,10 @@ impl<S, Req> Update<S, Req> {
             .as_ref()
             .map_or(Ok(()), |strategy| strategy.validate())
     }
-
-    /// A keyed quota that is given no key would silently be one limit for everybody.
-    pub(crate) fn ensure_keys(&self, given: usize) -> Result<(), ConfigError> {
-        let described = self.edits.iter().flat_map(Edit::descriptions);
-        let own = described.filter_map(|description| description.quota.as_ref());
-        let common = self.limit_each.iter().chain(&self.limit_all).flatten();
-        let needed = own.chain(common).map(Quota::keys).max().unwrap_or(0);
-        ensure!(
-            needed <= given,
-            "a `per_key` quota needs {needed} `limit_key` on the builder, which has {given}"
-        );
-        Ok(())
-    }
 }
 
 impl<S> Edit<S> {
-    fn descriptions(&self) -> &[Description] {
+    pub(super) fn descriptions(&self) -> &[Description] {
         match self {
             Self::Describe(description) => std::slice::from_ref(description),
             edit => edit.insertions(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::limiter::Ask;
+use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
 use crate::time::Time;
 
@@ -145,12 +146,11 @@ impl<Req> Default for DemandReader<Req> {
     }
 }
 
-impl<Req> Clone for DemandReader<Req> {
-    fn clone(&self) -> Self {
-        Self {
-            cost: self.cost.clone(),
-            priority: self.priority.clone(),
-            keys: self.keys.clone(),
-        }
-    }
+/// A keyed quota that is given no key would silently be one limit for everybody.
+pub(crate) fn ensure_keys(needed: usize, given: usize, setter: &str) -> Result<(), ConfigError> {
+    ensure!(
+        needed <= given,
+        "a `per_key` quota needs {needed} `{setter}` on the builder, which has {given}"
+    );
+    Ok(())
 }

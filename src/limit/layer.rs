@@ -8,11 +8,11 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
-use super::demand::{Demand, DemandReader};
+use super::demand::{Demand, DemandReader, ensure_keys};
 use super::limiter::Grant;
 use super::quota::Quota;
 use super::throttle::{Admission, Throttle};
-use crate::error::{Error, Refusal};
+use crate::error::{ConfigError, Error, Refusal};
 use crate::key::Key;
 
 /// Puts a [`Throttle`] in front of a service. Every service that it wraps, and every clone of
@@ -29,7 +29,7 @@ use crate::key::Key;
 /// # async fn main() -> Result<(), tower::BoxError> {
 /// let per_user = Throttle::new(TokenBucket::per_minute(1).per_key())?;
 /// let greeter = ServiceBuilder::new()
-///     .layer(LimitLayer::new(per_user).key(|user: &String| user.into()))
+///     .layer(LimitLayer::builder(per_user).key(|user: &String| user.into()).build()?)
 ///     .service_fn(async |user: String| Ok::<_, tower::BoxError>(format!("hello, {user}")));
 ///
 /// assert_eq!(greeter.clone().oneshot("ann".into()).await?, "hello, ann");
@@ -42,37 +42,61 @@ pub struct LimitLayer<Q: Quota, Req> {
 }
 
 impl<Q: Quota, Req> LimitLayer<Q, Req> {
-    /// Limits calls by `throttle`, at one permit each.
-    pub fn new(throttle: Throttle<Q>) -> Self {
-        Self {
-            throttle,
-            reader: None,
-        }
+    /// Limits calls by `throttle`, at one permit each. A quota that is [`per_key`](Quota::per_key)
+    /// is an error here, since it needs the [`builder`](Self::builder)'s `key`.
+    pub fn new(throttle: Throttle<Q>) -> Result<Self, ConfigError> {
+        Self::builder(throttle).build()
     }
 
+    /// Starts a layer that reads a key, a cost or a priority from each request.
+    pub fn builder(throttle: Throttle<Q>) -> LimitLayerBuilder<Q, Req> {
+        LimitLayerBuilder {
+            throttle,
+            reader: DemandReader::default(),
+        }
+    }
+}
+
+/// The settings of a [`LimitLayer`].
+#[must_use]
+pub struct LimitLayerBuilder<Q: Quota, Req> {
+    throttle: Throttle<Q>,
+    reader: DemandReader<Req>,
+}
+
+impl<Q: Quota, Req> LimitLayerBuilder<Q, Req> {
     /// Adds a key for [`Keyed`](super::Keyed) limits to count by.
-    #[must_use]
     pub fn key(mut self, key: impl Fn(&Req) -> Key<'_> + Send + Sync + 'static) -> Self {
-        self.reader().keys.push(Arc::new(key));
+        self.reader.keys.push(Arc::new(key));
         self
     }
 
     /// How many permits a request takes. The default is 1.
-    #[must_use]
     pub fn cost(mut self, cost: impl Fn(&Req) -> u32 + Send + Sync + 'static) -> Self {
-        self.reader().cost = Some(Arc::new(cost));
+        self.reader.cost = Some(Arc::new(cost));
         self
     }
 
     /// Ranks requests: higher ones go first, and push the lowest out of a full line.
-    #[must_use]
     pub fn priority(mut self, priority: impl Fn(&Req) -> u8 + Send + Sync + 'static) -> Self {
-        self.reader().priority = Some(Arc::new(priority));
+        self.reader.priority = Some(Arc::new(priority));
         self
     }
 
-    fn reader(&mut self) -> &mut DemandReader<Req> {
-        Arc::make_mut(self.reader.get_or_insert_default())
+    /// Checks that the quota is given every key that it counts by.
+    pub fn build(self) -> Result<LimitLayer<Q, Req>, ConfigError> {
+        let Self { throttle, reader } = self;
+        ensure_keys(throttle.keys(), reader.keys.len(), "key")?;
+        let reader = (!reader.is_plain()).then(|| Arc::new(reader));
+        Ok(LimitLayer { throttle, reader })
+    }
+}
+
+impl<Q: Quota, Req> fmt::Debug for LimitLayerBuilder<Q, Req> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LimitLayerBuilder")
+            .field(&self.throttle)
+            .finish()
     }
 }
 

@@ -74,6 +74,10 @@ impl<Q: Quota> Throttle<Q> {
     pub fn set_quota(&self, quota: Q) -> Result<(), ConfigError> {
         quota.validate()?;
         ensure!(
+            quota.keys() <= self.0.keys,
+            "a running throttle cannot start to count by another key"
+        );
+        ensure!(
             quota.retune(&self.0.limiter, self.0.clock.now()),
             "a running throttle cannot change to another kind of limit: {quota:?}"
         );
@@ -89,6 +93,10 @@ impl<Q: Quota> Throttle<Q> {
     /// How many calls are in line.
     pub fn waiting(&self) -> usize {
         self.0.line.waiting()
+    }
+
+    pub(super) fn keys(&self) -> usize {
+        self.0.keys
     }
 
     /// Fills in `grant` if it is to be had at once. Anything else is rare enough to box.
@@ -177,6 +185,7 @@ impl<Q: Quota> ThrottleBuilder<Q> {
         self.quota.validate()?;
         Ok(Throttle(Arc::new(Shared {
             limiter: self.quota.limiter("", self.clock.now()),
+            keys: self.quota.keys(),
             line: Line::new(self.bounds.validate()?),
             clock: self.clock,
         })))
@@ -222,6 +231,8 @@ impl<Q: Quota> Admission<Q> {
 
 pub(super) struct Shared<L: Limiter> {
     limiter: L,
+    /// How many keys its quota reads, which is what a layer was checked against.
+    keys: usize,
     clock: Clock,
     line: Line<Self>,
 }

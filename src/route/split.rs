@@ -31,6 +31,8 @@ const SEED: u64 = 1;
 pub struct Split<Req> {
     groups: Vec<(u32, ProviderTest)>,
     key: Option<KeyFn<Req>>,
+    /// Each group's providers, from the group that the fewest pass to the one that the most do.
+    members: Vec<(u64, ProviderSet)>,
 }
 
 impl<Req> Split<Req> {
@@ -39,6 +41,7 @@ impl<Req> Split<Req> {
         Self {
             groups: Vec::new(),
             key: None,
+            members: Vec::new(),
         }
     }
 
@@ -78,7 +81,7 @@ impl<Req> Split<Req> {
     }
 }
 
-impl<Req> Router<Req> for Split<Req> {
+impl<Req: 'static> Router<Req> for Split<Req> {
     fn route(&self, request: &Req, route: &mut Route<'_, Req>) {
         let hashed = self
             .key
@@ -99,16 +102,24 @@ impl<Req> Router<Req> for Split<Req> {
         }
     }
 
-    fn narrow(&self, group: u64, fleet: &[Provider], kept: &mut ProviderSet) {
-        let passing = |(_, test): &(u32, ProviderTest)| ProviderSet::of(fleet, &**test);
-        let mut groups: Vec<_> = (0..).zip(self.groups.iter().map(passing)).collect();
-        groups.sort_by_cached_key(|(_, members)| members.iter().count());
-        for (other, members) in &groups {
+    fn narrow(&self, group: u64, _: &[Provider], kept: &mut ProviderSet) {
+        for (other, members) in &self.members {
             if *other == group {
                 return kept.intersect(members);
             }
             kept.subtract(members);
         }
+    }
+
+    fn prepare(&self, fleet: &[Provider]) -> Option<Arc<dyn Router<Req>>> {
+        let passing = |(_, test): &(u32, ProviderTest)| ProviderSet::of(fleet, &**test);
+        let mut members: Vec<_> = (0..).zip(self.groups.iter().map(passing)).collect();
+        members.sort_by_cached_key(|(_, members)| members.iter().count());
+        Some(Arc::new(Self {
+            groups: self.groups.clone(),
+            key: self.key.clone(),
+            members,
+        }))
     }
 
     fn validate(&self) -> Result<(), ConfigError> {

@@ -18,7 +18,7 @@ use super::error::TransportError;
 use super::outcome::classify;
 use super::settings::{Check, Providers, Transport};
 use crate::cluster::{Builder, Cluster, Completion, Direct, Failover, Handle, ResponseFuture};
-use crate::directory::{Connect, Edit, Update};
+use crate::directory::{Edit, Source, Update};
 use crate::error::{ConfigError, Error, ensure};
 use crate::provider::{Description, InFlight};
 
@@ -59,8 +59,8 @@ impl HttpClient {
     /// Adds a provider by its address. One that is there keeps its connections.
     pub async fn insert(&self, provider: impl Into<Description>) -> Result<(), ConfigError> {
         let provider = provider.into();
-        self.options.address(provider.name())?;
-        let edit = Edit::Ensure(vec![provider], connector(Arc::clone(&self.options)));
+        self.options.vet(&provider)?;
+        let edit = Edit::Ensure(vec![provider], Connection::connector(&self.options));
         self.handle().apply(Update::new().edit(edit)).await
     }
 
@@ -145,41 +145,35 @@ impl Builder<Connection, Request> {
                 }),
             None => builder,
         };
-        let (cluster, options) = match providers {
+        #[cfg(feature = "dns")]
+        let name = name.or_else(|| Some(providers.dns()?.service_name()));
+        let options = options.finish(name)?;
+        let source: Option<Source<Connection>> = None;
+        #[cfg(feature = "dns")]
+        let source = source.or(providers
+            .dns()
+            .map(|dns| dns.source(&options))
+            .transpose()?);
+        let cluster = match providers {
             Providers::List(list) => {
-                let options = options.finish(name)?;
-                list.iter()
-                    .try_for_each(|provider| options.address(provider.name()).map(drop))?;
-                let connect = connector(Arc::clone(&options));
-                let builder = builder.update(|update| update.reconcile_by(list, connect));
-                (builder.build(None)?, options)
+                list.iter().try_for_each(|provider| options.vet(provider))?;
+                let connect = Connection::connector(&options);
+                builder
+                    .update(|update| update.reconcile_by(list, connect))
+                    .build(source)?
             }
-            Providers::Discover(source) => {
-                let options = options.finish(name)?;
-                (builder.build(Some(source(Arc::clone(&options))))?, options)
+            Providers::Discover(source) => builder.build(Some(source(Arc::clone(&options))))?,
+            #[cfg(feature = "dns")]
+            Providers::Dns(dns) if dns.is_srv() => {
+                builder.route(crate::route::Tiers::new()).build(source)?
             }
             #[cfg(feature = "dns")]
-            Providers::Dns(dns) => {
-                let builder = if dns.is_srv() {
-                    builder.route(crate::route::Tiers::new())
-                } else {
-                    builder
-                };
-                let options = options.finish(name.or_else(|| Some(dns.service_name())))?;
-                (
-                    builder.build(Some(dns.source(Arc::clone(&options))?))?,
-                    options,
-                )
-            }
+            Providers::Dns(_) => builder.build(source)?,
             #[cfg(feature = "config")]
-            Providers::Config(config) => return configured(builder, *config, options, name),
+            Providers::Config(config) => return configured(builder, *config, options, source),
         };
         Ok(HttpClient::of(cluster, options))
     }
-}
-
-pub(super) fn connector(options: Arc<Options>) -> Connect<Connection> {
-    Box::new(move |provider| Connection::open(provider, &options))
 }
 
 async fn answers_well(provider: Direct<Connection, Request>, path: Uri) -> bool {
@@ -195,33 +189,17 @@ async fn answers_well(provider: Direct<Connection, Request>, path: Uri) -> bool 
 fn configured(
     builder: Builder<Connection, Request, Streaming>,
     config: crate::config::Config,
-    options: Options,
-    name: Option<String>,
+    options: Arc<Options>,
+    source: Option<Source<Connection>>,
 ) -> Result<HttpClient, ConfigError> {
-    #[cfg(feature = "dns")]
-    let (options, source) = {
-        let dns = config.dns().map(super::Dns::from);
-        let options =
-            options.finish(name.or_else(|| dns.as_ref().map(super::Dns::service_name)))?;
-        (
-            Arc::clone(&options),
-            dns.map(|dns| dns.source(options)).transpose()?,
-        )
-    };
-    #[cfg(not(feature = "dns"))]
-    let (options, source) = (options.finish(name)?, None);
     ensure!(
         config.dns().is_none() || source.is_some(),
         "`dns` in a configuration needs the `dns` feature"
     );
-    let (vetting, opening) = (Arc::clone(&options), Arc::clone(&options));
-    let vet = Arc::new(move |provider: &Description| vetting.address(provider.name()).map(drop));
-    let (cluster, reloader) = builder.config_with(
-        config,
-        Arc::new(move |provider| Connection::open(provider, &opening)),
-        vet,
-        source,
-    )?;
+    let vetting = Arc::clone(&options);
+    let vet = Arc::new(move |provider: &Description| vetting.vet(provider));
+    let (cluster, reloader) =
+        builder.config_with(config, Connection::connector(&options), vet, source)?;
     Ok(HttpClient {
         watch: reloader
             .has_file()

@@ -18,6 +18,7 @@ use super::Request;
 use super::dial::{Dialer, Options, Sender};
 use super::error::{TransportError, in_full};
 use super::outcome::retry_after;
+use crate::directory::Connect;
 use crate::health::Outcome;
 use crate::provider::{Description, DownSwitch};
 use crate::random::{Random, below};
@@ -52,6 +53,11 @@ struct Pool {
 }
 
 impl Connection {
+    pub(super) fn connector(options: &Arc<Options>) -> Connect<Self> {
+        let options = Arc::clone(options);
+        Arc::new(move |provider| Self::open(provider, &options))
+    }
+
     /// Starts connecting to `provider`, and adds the switch by which it is declared down.
     pub(super) fn open(provider: &mut Description, options: &Arc<Options>) -> Self {
         let switch = provider.switch.get_or_insert_default().clone();

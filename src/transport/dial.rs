@@ -21,6 +21,7 @@ use tower::BoxError;
 use super::Request;
 use super::body::RequestBody;
 use crate::error::{ConfigError, ensure};
+use crate::provider::Description;
 
 /// The type of the frame that an HTTP/2 server must begin with, and where in its header that is.
 const SETTINGS_FRAME: (usize, u8) = (3, 4);
@@ -46,6 +47,11 @@ impl Options {
             return Scheme::HTTPS;
         }
         Scheme::HTTP
+    }
+
+    /// Checks that a provider's name is an address.
+    pub(super) fn vet(&self, provider: &Description) -> Result<(), ConfigError> {
+        self.address(provider.name()).map(drop)
     }
 
     /// Reads `host:port`, or a URL with no path whose scheme agrees with the TLS setting.

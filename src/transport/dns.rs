@@ -13,7 +13,6 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::proto::rr::{Name, RData};
 use hickory_resolver::{Resolver, TokioResolver};
 
-use super::client::connector;
 use super::connection::Connection;
 use super::dial::Options;
 use crate::directory::Source;
@@ -75,7 +74,7 @@ impl Dns {
             + &port.map(|port| format!(":{port}")).unwrap_or_default()
     }
 
-    pub(super) fn source(self, options: Arc<Options>) -> Result<Source<Connection>, ConfigError> {
+    pub(super) fn source(self, options: &Arc<Options>) -> Result<Source<Connection>, ConfigError> {
         ensure_span("the least time between DNS lookups", self.refresh.0)?;
         ensure_span("the most time between DNS lookups", self.refresh.1)?;
         ensure!(
@@ -115,9 +114,7 @@ impl Dns {
         let lists = stream::unfold(follower, async |mut follower| {
             Some((follower.next_list().await, follower))
         });
-        Ok(Source::of_lists(lists, move || {
-            connector(Arc::clone(&options))
-        }))
+        Ok(Source::of_lists(lists, Connection::connector(options)))
     }
 
     fn resolver(&self, family: LookupIpStrategy) -> Result<TokioResolver, ConfigError> {

@@ -22,6 +22,19 @@ pub(super) enum Providers {
     Config(Box<crate::config::Config>),
 }
 
+impl Providers {
+    /// The DNS name that they are found by, if they are.
+    #[cfg(feature = "dns")]
+    pub(super) fn dns(&self) -> Option<super::Dns> {
+        match self {
+            Self::Dns(dns) => Some(dns.clone()),
+            #[cfg(feature = "config")]
+            Self::Config(config) => config.dns().map(Into::into),
+            _ => None,
+        }
+    }
+}
+
 pub(super) enum Check {
     Path(String),
     #[cfg(feature = "grpc")]
@@ -56,9 +69,7 @@ impl Transport {
         Self::of(Providers::Discover(Box::new(|options| {
             Source::new(discover, move |_, provider| {
                 let mut provider = provider.into();
-                options
-                    .address(provider.name())
-                    .map_err(|error| error.to_string())?;
+                options.vet(&provider).map_err(|error| error.to_string())?;
                 let connection = Connection::open(&mut provider, &options);
                 Ok((provider, connection))
             })

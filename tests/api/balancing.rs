@@ -6,7 +6,8 @@ use tokio::time::sleep;
 use tower_cluster::balance::{
     Candidates, LatencyAware, LeastActive, LoadBalance, Pick, RoundRobin, Sticky, WeightedRandom,
 };
-use tower_cluster::{Failover, Update};
+use tower_cluster::route::{ProviderSet, Route, Router};
+use tower_cluster::{Failover, Provider, Update};
 
 use crate::rig::*;
 
@@ -284,4 +285,90 @@ async fn a_faulty_strategy_cannot_reach_a_drained_provider_or_break_the_cluster(
         .into_iter()
         .collect();
     assert_eq!((served.of("b"), served.of("Panicked")), (3, 1));
+}
+
+/// Takes a job's id as its route.
+struct ById;
+
+impl Router<Job> for ById {
+    fn route(&self, job: &Job, route: &mut Route<'_, Job>) {
+        route.apply(job.id);
+    }
+
+    fn narrow(&self, class: u64, _: &[Provider], kept: &mut ProviderSet) {
+        kept.retain(|index| is_on_route(class, index));
+    }
+}
+
+/// Routes 1 and 2 are halves of the fleet, and route 0 is all of it.
+fn is_on_route(route: u64, index: usize) -> bool {
+    route == 0 || index as u64 % 2 == route - 1
+}
+
+fn numbered(count: usize) -> Vec<Node> {
+    (0..count)
+        .map(|index| Node::new(format!("{index:03}")))
+        .collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn round_robin_over_a_large_fleet_picks_by_its_definition() {
+    let fleet = numbered(120);
+    let mut weights: Vec<u32> = (0..120).map(|index| [7, 3, 3][index % 3]).collect();
+    let cluster = builder()
+        .balance(RoundRobin::new())
+        .route(ById)
+        .list(weighted(&fleet, &weights))
+        .unwrap();
+    let mut credits = [0_i64; 120];
+    for (stage, routes) in [&[0][..], &[1, 2], &[0, 0, 1], &[2], &[0], &[0]]
+        .into_iter()
+        .enumerate()
+    {
+        if stage == 5 {
+            (weights[5], credits[5]) = (7, 0);
+            cluster.handle().set_weight("005", 7).await.unwrap();
+        }
+        for &id in routes.iter().cycle().take(700) {
+            let routed = || (0..120).filter(|&index| is_on_route(id, index));
+            routed().for_each(|index| credits[index] += i64::from(weights[index]));
+            let richest = routed().min_by_key(|&index| -credits[index]).unwrap();
+            credits[richest] -= routed().map(|index| i64::from(weights[index])).sum::<i64>();
+            let reply = call(&cluster, Job { id, ..job() }).await;
+            assert_eq!(reply.as_ref(), Ok(&fleet[richest].name), "stage {stage}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn round_robin_over_a_large_fleet_skips_the_down_and_the_busy_and_warms_the_new() {
+    let fleet = numbered(200);
+    let cluster = builder()
+        .balance(RoundRobin::new())
+        .warm_up(secs(100))
+        .list(entries(&fleet[1..]))
+        .unwrap();
+    in_turn(&cluster, 199).await;
+    let (description, link) = fleet[0].entry();
+    let update = Update::new()
+        .insert(description, link)
+        .set_down("001", true);
+    cluster.handle().apply(update).await.unwrap();
+    fleet[2].set(Mode::NotReady);
+    sleep(secs(25)).await;
+    let tally = in_turn(&cluster, 197 * 20 + 5).await;
+    assert_eq!([tally.of("001"), tally.of("002")], [0, 0]);
+    assert!((4..=6).contains(&tally.of("000")), "{tally:?}");
+    assert!(
+        fleet[3..]
+            .iter()
+            .all(|node| (19..=21).contains(&tally.of(&node.name))),
+        "{tally:?}"
+    );
+
+    fleet[2..199]
+        .iter()
+        .chain(&fleet[..1])
+        .for_each(|node| _ = node.set(Mode::NotReady));
+    assert_eq!(in_turn(&cluster, 50).await.of("199"), 50);
 }

@@ -1,7 +1,11 @@
 //! Keyed limits under floods of keys.
 
 use tokio::time::advance;
-use tower_cluster::limit::{Concurrency, Demand, Quota, SlidingWindow, Throttle, TokenBucket};
+use tower::discover::Change;
+use tower_cluster::Description;
+use tower_cluster::limit::{
+    Concurrency, Demand, LimitLayer, Quota, SlidingWindow, Throttle, TokenBucket,
+};
 
 use crate::rig::*;
 
@@ -114,4 +118,30 @@ async fn a_keyed_quota_with_no_key_to_read_is_refused() {
     let second = tower_cluster::Update::new().limit_all(per_key().and(per_key().key_position(1)));
     let error = cluster.handle().apply(second).await.unwrap_err();
     assert!(error.to_string().contains("needs 2"), "{error}");
+    let nested = per_key().except("admin", per_key().key_position(1));
+    let error = cluster
+        .handle()
+        .apply(tower_cluster::Update::new().limit_each(nested))
+        .await
+        .unwrap_err();
+    assert!(error.to_string().contains("needs 2"), "{error}");
+
+    let announced =
+        futures_util::stream::iter([Ok::<_, Fault>(Change::Insert("a", nodes::<1>()[0].link()))]);
+    let discovered = Cluster::builder().discover_with(announced, move |name, _| {
+        Description::new(name).quota(per_key())
+    });
+    let status = discovered.unwrap().status();
+    assert!(
+        status.providers.is_empty()
+            && status
+                .discovery_error
+                .unwrap()
+                .contains("needs 1 `limit_key`")
+    );
+
+    let throttle = Throttle::new(per_key()).unwrap();
+    let error = LimitLayer::<_, Job>::new(throttle.clone()).unwrap_err();
+    assert!(error.to_string().contains("needs 1 `key`"), "{error}");
+    assert!(throttle.set_quota(per_key().key_position(1)).is_err());
 }

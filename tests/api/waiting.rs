@@ -265,6 +265,7 @@ async fn waiters_share_one_limit() {
         .unwrap();
     let served = a.clone();
     let limited = LimitLayer::new(throttle.clone())
+        .unwrap()
         .layer(tower::service_fn(move |job| served.link().oneshot(job)));
     let mut clones = vec![limited; 6];
     drop(throttle.try_acquire(1));
@@ -297,10 +298,11 @@ async fn a_permit_that_is_never_collected_goes_back() {
 async fn a_layer_holds_its_slot_until_the_reply_and_reads_cost_and_priority() {
     let [a] = nodes();
     let served = a.takes(ms(100)).clone();
-    let layer = LimitLayer::new(Throttle::new(Concurrency::new(2)).unwrap());
-    let layer = layer
+    let layer = LimitLayer::builder(Throttle::new(Concurrency::new(2)).unwrap())
         .cost(|job: &Job| 1 + job.extra_cost)
-        .priority(|job| job.priority);
+        .priority(|job| job.priority)
+        .build()
+        .unwrap();
     let limited = layer.layer(tower::service_fn(move |job| served.link().oneshot(job)));
     let jobs = [(0, 1), (0, 1), (1, 0), (0, 2)].map(|(priority, extra_cost)| Job {
         priority,

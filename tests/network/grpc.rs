@@ -165,7 +165,9 @@ async fn the_clusters_errors_become_fitting_statuses() {
 #[tokio::test]
 async fn a_limit_on_a_tonic_server_answers_resource_exhausted() {
     let (limit, address) = (
-        LimitLayer::new(Throttle::new(TokenBucket::per_minute(2)).unwrap()).http(),
+        LimitLayer::new(Throttle::new(TokenBucket::per_minute(2)).unwrap())
+            .unwrap()
+            .http(),
         free_address(),
     );
     tokio::spawn(

@@ -521,9 +521,12 @@ async fn an_axum_gateway_proxies_and_answers_429_with_retry_after() {
     let upstream = Cluster::builder().http(to(&[&backend])).unwrap();
     let proxy = move |request: axum::extract::Request| upstream.send(request);
     let proxy = move |request| futures_util::FutureExt::map(proxy(request), Result::unwrap);
-    let per_user = LimitLayer::new(Throttle::new(TokenBucket::per_minute(1).per_key()).unwrap())
-        .key(header("x-user"))
-        .http();
+    let per_user =
+        LimitLayer::builder(Throttle::new(TokenBucket::per_minute(1).per_key()).unwrap())
+            .key(header("x-user"))
+            .build()
+            .unwrap()
+            .http();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let client = Cluster::builder()
         .http(Transport::addresses([listener.local_addr().unwrap()]).name("shop.test"))

@@ -177,6 +177,7 @@ async fn a_shared_limit_works_as_a_layer_and_for_each_provider_from_a_file() {
     let layered = LimitLayer::new(refusing(
         TokenBucket::per_minute(2).shared(&redis.store().await, "layer"),
     ))
+    .unwrap()
     .layer(answer);
     let replies = join_all((0..5).map(|_| layered.clone().oneshot(http::Request::default()))).await;
     assert_eq!(replies.iter().filter(|reply| reply.is_ok()).count(), 2);

@@ -113,8 +113,9 @@ impl Client {
                 for (index, (provider, group, _)) in present {
                     let quota =
                         bucket(group).ok_or("balance-then-limit needs a quota in every group")?;
-                    let layer =
-                        LimitLayer::new(Throttle::builder(quota).max_wait(Duration::ZERO).build()?);
+                    let layer = LimitLayer::new(
+                        Throttle::builder(quota).max_wait(Duration::ZERO).build()?,
+                    )?;
                     providers.push((
                         provider.clone(),
                         layer.layer(world.link(index)).map_err(Into::into).boxed(),

@@ -112,7 +112,8 @@ impl<A: Algorithm> Quota for Keyed<A> {
     type Limiter = KeyedLimiter<A>;
 
     fn keys(&self) -> usize {
-        self.position.saturating_add(1)
+        let of_exceptions = self.exceptions.iter().map(|(_, quota)| quota.keys());
+        of_exceptions.fold(self.position.saturating_add(1), usize::max)
     }
 
     fn validate(&self) -> Result<(), ConfigError> {
