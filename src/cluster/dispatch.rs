@@ -247,7 +247,15 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
     /// Whether a provider seems ready and has the tokens. It spends nothing and takes no provider's lock.
     pub(super) fn peek(&self, index: usize) -> Result<(), Blocked> {
         let provider = &self.snapshot.fleet[index];
-        if let Some(limiter) = &self.snapshot.members[index].limiter {
+        let Member {
+            limiter, bucket, ..
+        } = &self.snapshot.members[index];
+        if let Some(bucket) = bucket {
+            let ask = self.turn.bare_ask(self.demand.cost, provider.id());
+            bucket
+                .check(&ask)
+                .map_err(|denial| Blocked::denied(provider.id(), denial))?;
+        } else if let Some(limiter) = limiter {
             self.turn.check(&**limiter, self.demand, provider.id())?;
         }
         match provider.presence.is_busy(self.turn.waker) {

@@ -1,9 +1,6 @@
 //! Opening one connection to a provider, and sending on it.
 
-use std::io::{self, IoSlice};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
@@ -13,18 +10,16 @@ use http::{HeaderValue, Response, Uri, Version};
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tower::BoxError;
 
 use super::Request;
 use super::body::RequestBody;
+use super::wire::Wire;
 use crate::error::{ConfigError, ensure};
 use crate::provider::Description;
-
-/// The type of the frame that an HTTP/2 server must begin with, and where in its header that is.
-const SETTINGS_FRAME: (usize, u8) = (3, 4);
 
 /// How connections are made, the same for every provider.
 #[derive(Clone, Debug)]
@@ -174,14 +169,8 @@ impl Dialer {
             .keep_alive_interval(interval)
             .keep_alive_timeout(timeout);
         builder.keep_alive_while_idle(self.options.keep_alive.is_some());
-        let (greet, greeting) = oneshot::channel();
-        let (sender, mut connection) = builder
-            .handshake(TokioIo::new(Greeted {
-                io,
-                greet: Some(greet),
-                read: 0,
-            }))
-            .await?;
+        let (wire, greeting) = Wire::new(io);
+        let (sender, mut connection) = builder.handshake(TokioIo::new(wire)).await?;
         // hyper does not wait to hear from the peer, and the kernel of a frozen one still accepts.
         match select(greeting, &mut connection).await {
             Either::Left((Ok(true), _)) => {}
@@ -240,61 +229,5 @@ impl Dialer {
                 Either::Right(sender.try_send_request(request))
             }
         }
-    }
-}
-
-/// A stream that says whether the peer's first bytes look like HTTP/2.
-struct Greeted<T> {
-    io: T,
-    greet: Option<oneshot::Sender<bool>>,
-    read: usize,
-}
-
-impl<T: AsyncRead + Unpin> AsyncRead for Greeted<T> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
-        if self.greet.is_some() {
-            let (fresh, (offset, kind)) = (&buffer.filled()[before..], SETTINGS_FRAME);
-            match fresh.get(offset - self.read) {
-                Some(&byte) => drop(self.greet.take().map(|greet| greet.send(byte == kind))),
-                None => self.read += fresh.len(),
-            }
-        }
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl<T: AsyncWrite + Unpin> AsyncWrite for Greeted<T> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write_vectored(cx, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.io.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

@@ -22,6 +22,7 @@ mod server;
 mod settings;
 #[cfg(feature = "tls")]
 mod tls;
+mod wire;
 
 pub use self::body::{RequestBody, ResponseBody};
 pub use self::client::{HttpClient, HttpFuture, Streaming};
