@@ -3,16 +3,19 @@
 use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::hint::black_box;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use futures_util::FutureExt;
+use tokio::runtime::Runtime;
 use tower::util::ServiceFn;
 use tower_cluster::balance::{ConsistentHash, LeastActive, RoundRobin};
 use tower_cluster::config::{Config, Format};
 use tower_cluster::limit::{Concurrency, Quota, SlidingWindow, TokenBucket};
 use tower_cluster::route::{Conditions, Invocation, Split, Zones};
-use tower_cluster::{Builder, Cluster, Description, Failover, Hedge, Update};
+use tower_cluster::{Builder, Cluster, Description, Failover, Hedge, ProviderService, Update};
 
 #[derive(Clone, Copy)]
 struct Call(&'static str);
@@ -26,6 +29,7 @@ impl Invocation for Call {
 type Echo = ServiceFn<fn(Call) -> Ready<Result<(), Infallible>>>;
 type Describe = fn(usize, Description) -> Description;
 
+const SIZES: [usize; 4] = [1, 3, 100, 10_000];
 const PLAIN: Describe = |_, provider| provider;
 
 fn echo() -> Echo {
@@ -60,20 +64,76 @@ fn once_a_day() -> TokenBucket {
     TokenBucket::new(1, Duration::from_secs(86_400))
 }
 
-fn calls(criterion: &mut Criterion) {
-    let runtime = tokio::runtime::Builder::new_current_thread()
+fn everything<S: ProviderService<Call> + 'static>() -> Builder<S, Call> {
+    let unlimited = TokenBucket::per_second(1_000_000_000);
+    Cluster::builder()
+        .route(Conditions::parse(["method = 0* => zone != z2"]).unwrap())
+        .route(Zones::prefer("z0"))
+        .warm_up(Duration::from_secs(60))
+        .limit_key(|call: &Call| call.0.into())
+        .priority(|call| call.0.as_bytes()[19] % 2)
+        .limit_all(unlimited.per_key())
+        .limit_each(unlimited.and(Concurrency::new(9)))
+        .timeout(Duration::from_secs(1))
+        .failover(Failover::new().repeatable(|_| true).hedge(Hedge::new()))
+}
+
+fn keys(length: usize) -> Vec<Call> {
+    (0..4096)
+        .map(|key| Call(format!("{key:0length$}").leak()))
+        .collect()
+}
+
+fn runtime() -> Runtime {
+    tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .build()
-        .unwrap();
+        .unwrap()
+}
+
+/// Providers that are pending when first polled, so that timers are set and then cancelled.
+fn later(criterion: &mut Criterion) {
+    let (runtime, keys) = (runtime(), keys(20));
     let _inside = runtime.enter();
-    let keys = |length: usize| {
-        (0..4096)
-            .map(|key| Call(format!("{key:0length$}").leak()))
-            .collect::<Vec<_>>()
-    };
+    let provider = tower::service_fn(|_: Call| {
+        let mut was_polled = false;
+        std::future::poll_fn(move |_| match std::mem::replace(&mut was_polled, true) {
+            true => Poll::Ready(Ok::<_, Infallible>(())),
+            false => Poll::Pending,
+        })
+    });
+    let mut group = criterion.benchmark_group("rough");
+    for size in SIZES {
+        for (who, builder) in [
+            ("answers-later", Cluster::builder()),
+            ("answers-later-everything-on", everything()),
+        ] {
+            let cluster = builder
+                .list(fleet(size, PLAIN).map(|(description, _)| (description, provider)))
+                .unwrap();
+            let mut keys = keys.iter().cycle();
+            let mut call = || {
+                let mut reply = pin!(cluster.send(*keys.next().unwrap()));
+                reply
+                    .as_mut()
+                    .now_or_never()
+                    .or_else(|| reply.now_or_never())
+                    .unwrap()
+                    .unwrap();
+            };
+            group.bench_function(BenchmarkId::new(who, size), |bencher| {
+                bencher.iter(&mut call)
+            });
+        }
+    }
+}
+
+fn calls(criterion: &mut Criterion) {
+    let runtime = runtime();
+    let _inside = runtime.enter();
     let (short, long) = (keys(20), keys(1024));
     let mut group = criterion.benchmark_group("rough");
-    for size in [1, 3, 100, 10_000] {
+    for size in SIZES {
         let build =
             |builder: Builder<Echo, Call>, describe| builder.list(fleet(size, describe)).unwrap();
         let mut time = |who: &str, cluster: Cluster<Echo, Call>, keys: &[Call], held: usize| {
@@ -183,17 +243,7 @@ fn calls(criterion: &mut Criterion) {
             &short,
             0,
         );
-        let everything = new()
-            .route(Conditions::parse(["method = 0* => zone != z2"]).unwrap())
-            .route(Zones::prefer("z0"))
-            .warm_up(Duration::from_secs(60))
-            .limit_key(|call| call.0.into())
-            .priority(|call| call.0.as_bytes()[19] % 2)
-            .limit_all(unlimited.per_key())
-            .limit_each(unlimited.and(Concurrency::new(9)))
-            .timeout(Duration::from_secs(1))
-            .failover(Failover::new().repeatable(|_| true).hedge(Hedge::new()));
-        time("everything-on", build(everything, PLAIN), &short, 0);
+        time("everything-on", build(everything(), PLAIN), &short, 0);
         time(
             "round-robin-weighted",
             build(new().balance(RoundRobin::new()), four_weights),
@@ -220,10 +270,7 @@ fn calls(criterion: &mut Criterion) {
 }
 
 fn changes(criterion: &mut Criterion) {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .build()
-        .unwrap();
+    let runtime = runtime();
     let _inside = runtime.enter();
     let mut group = criterion.benchmark_group("setup");
     group.sample_size(10);
@@ -281,6 +328,6 @@ fn changes(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1));
-    targets = calls, changes
+    targets = calls, later, changes
 }
 criterion_main!(benches);

@@ -12,6 +12,11 @@ pub(crate) use loom::thread::yield_now;
 #[cfg(not(test))]
 pub(crate) use std::thread::yield_now;
 
+/// For short work that does not block. Unlike a lock that can put threads to sleep, it is released
+/// by a plain store, which saves an atomic swap.
+pub(crate) type SpinLock<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+pub(crate) type SpinGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::Yield>;
+
 /// Locking that survives a panic in users' code, which must not take other calls with it.
 pub(crate) trait Lock {
     type Guard<'a>

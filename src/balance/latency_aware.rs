@@ -112,8 +112,12 @@ impl<Req> LoadBalance<Req> for LatencyAware {
     fn pick(&self, _: &Req, candidates: &Candidates<'_>) -> Option<Pick> {
         let (fleet, now) = (candidates.fleet(), candidates.now());
         let drawn = candidates.draw()?;
+        let vitals = fleet[drawn].vitals();
+        let is_plainly_good = self.sample.is_some()
+            && fleet[drawn].in_flight() == 0
+            && vitals.is_sound(self.tolerance);
         // Only a call can clear an ejected provider's bad record.
-        if fleet[drawn].vitals().circuit.is_open() {
+        if is_plainly_good || vitals.circuit.is_open() {
             return Some(Pick::Prefer(drawn));
         }
         let first = Standing::of(&fleet[drawn], now);

@@ -47,7 +47,7 @@ impl<Q: Quota> Throttle<Q> {
     }
 
     /// Takes the permits if they are free and no waiter has first claim to them.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire<'a>(&self, demand: impl Into<Demand<'a>>) -> Result<Grant, Refusal> {
         let demand = demand.into();
         self.0.decide(&demand, |turn| self.0.acquire(&demand, turn))
@@ -251,7 +251,7 @@ impl<L: Limiter> Shared<L> {
     }
 
     /// Gets an answer without joining the line, and without jumping it.
-    #[inline]
+    #[inline(always)]
     fn decide<T>(
         &self,
         demand: &Demand<'_>,

@@ -133,12 +133,16 @@ impl Algorithm for TokenBucket {
 
     #[inline]
     fn fits(&self, full_at: &mut u64, ask: &Ask<'_>) -> Result<(), Wait> {
-        self.shape.fits(*full_at, ask)
+        self.shape.take(*full_at, ask).map(drop)
     }
 
     #[inline]
     fn spend(&self, full_at: &mut u64, ask: &Ask<'_>) -> Grant {
-        *full_at = self.shape.spend(*full_at, ask);
+        let Shape { pace, .. } = self.shape;
+        *full_at = pace
+            .ticks(ask.now)
+            .max(*full_at)
+            .saturating_add(pace.price(ask.cost.into()));
         Grant::default()
     }
 
@@ -178,8 +182,7 @@ impl AtomicBucket {
     #[inline(always)]
     pub(crate) fn acquire_alone(&self, ask: &Ask<'_>) -> Result<(), Wait> {
         let (full_at, shape) = self.read();
-        shape.fits(full_at, ask)?;
-        self.full_at.store(shape.spend(full_at, ask), Release);
+        self.full_at.store(shape.take(full_at, ask)?, Release);
         Ok(())
     }
 
@@ -220,8 +223,8 @@ impl Limiter for AtomicBucket {
     fn acquire(&self, ask: &Ask<'_>) -> Result<Grant, Denial> {
         loop {
             let (full_at, shape) = self.read();
-            match shape.fits(full_at, ask) {
-                Ok(()) if self.replace(full_at, shape.spend(full_at, ask)) => {
+            match shape.take(full_at, ask) {
+                Ok(spent) if self.replace(full_at, spent) => {
                     return Ok(Grant::default());
                 }
                 Err(wait) if self.full_at.load(Acquire) == full_at => return Err(wait.into()),
@@ -232,7 +235,7 @@ impl Limiter for AtomicBucket {
 
     #[inline]
     fn check(&self, ask: &Ask<'_>) -> Result<(), Denial> {
-        Ok(self.inspect(|full_at, shape| shape.fits(full_at, ask))?)
+        Ok(self.inspect(|full_at, shape| shape.take(full_at, ask).map(drop))?)
     }
 
     fn undo(&self, ask: &Ask<'_>, now: Time) {
@@ -257,25 +260,19 @@ struct Shape {
 }
 
 impl Shape {
+    /// The state after the cost is spent, if it fits.
     #[inline(always)]
-    fn fits(self, full_at: u64, ask: &Ask<'_>) -> Result<(), Wait> {
-        let now = self.pace.ticks(ask.now);
-        let depth = self.pace.price(self.burst);
-        match full_at.max(now).checked_add(self.pace.price(ask.need())) {
-            Some(full_at) if full_at - now <= depth && full_at != RETUNING => Ok(()),
-            _ if u64::from(ask.cost) > self.burst => Err(Wait::Never),
-            full_at => Err(Wait::Until(
-                self.pace.time(full_at.unwrap_or(u64::MAX) - depth),
-            )),
-        }
-    }
-
-    #[inline]
-    fn spend(self, full_at: u64, ask: &Ask<'_>) -> u64 {
-        let now = self.pace.ticks(ask.now);
-        full_at
+    fn take(self, full_at: u64, ask: &Ask<'_>) -> Result<u64, Wait> {
+        let (now, depth) = (self.pace.ticks(ask.now), self.pace.price(self.burst));
+        let ahead = self.pace.price(ask.ahead());
+        let spent = full_at
             .max(now)
-            .saturating_add(self.pace.price(ask.cost.into()))
+            .checked_add(self.pace.price(ask.cost.into()));
+        match spent.and_then(|spent| spent.checked_add(ahead)) {
+            Some(all) if all - now <= depth && all != RETUNING => Ok(all - ahead),
+            _ if u64::from(ask.cost) > self.burst => Err(Wait::Never),
+            all => Err(Wait::Until(self.pace.time(all.unwrap_or(u64::MAX) - depth))),
+        }
     }
 
     fn refund(self, full_at: u64, ask: &Ask<'_>, now: Time) -> u64 {

@@ -13,17 +13,12 @@ use tokio::sync::mpsc::UnboundedSender;
 use tower::Service;
 
 use super::presence::{Absence, Presence};
-use crate::sync::contain;
-
-/// The lock covers only `poll_ready` and `call`, which do not block. Unlike a lock that can put
-/// threads to sleep, it is released by a plain store, which saves a twentieth of a call.
-type Mutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
-type MutexGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::Yield>;
+use crate::sync::{SpinGuard, SpinLock, contain};
 
 /// The alignment keeps one provider's lock off its neighbours' cache lines.
 #[repr(align(128))]
 pub(crate) struct Endpoint<S, Req> {
-    slot: Mutex<Option<S>>,
+    slot: SpinLock<Option<S>>,
     sent: AtomicU64,
     /// The provider's own waker: a caller's would be lost when that caller went elsewhere.
     waker: Waker,
@@ -39,7 +34,7 @@ pub(crate) enum Miss {
 }
 
 /// A locked service that has just reported ready.
-pub(crate) struct Ready<'a, S>(MutexGuard<'a, Option<S>>, &'a AtomicU64);
+pub(crate) struct Ready<'a, S>(SpinGuard<'a, Option<S>>, &'a AtomicU64);
 
 impl<S> Ready<'_, S> {
     /// Calls the service and counts the call. Returns `false` if it panicked.
@@ -93,7 +88,7 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
     {
         let presence = Arc::new(presence);
         Arc::new_cyclic(|endpoint: &Weak<Self>| Self {
-            slot: Mutex::new(None),
+            slot: SpinLock::new(None),
             sent: AtomicU64::new(0),
             waker: Waker::from(Arc::new(Repoll {
                 presence: Arc::clone(&presence),
@@ -124,10 +119,7 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
     }
 
     #[inline(always)]
-    fn poll_locked<'a>(
-        &'a self,
-        mut slot: MutexGuard<'a, Option<S>>,
-    ) -> Result<Ready<'a, S>, Miss> {
+    fn poll_locked<'a>(&'a self, mut slot: SpinGuard<'a, Option<S>>) -> Result<Ready<'a, S>, Miss> {
         let service = slot.as_mut().ok_or(Miss::Down)?;
         let cx = &mut Context::from_waker(&self.waker);
         self.presence.before_poll();
@@ -151,7 +143,7 @@ impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
 
     /// By tower's contract a service whose `poll_ready` has failed must not be used again.
     #[cold]
-    fn fail(&self, mut slot: MutexGuard<'_, Option<S>>, cause: &dyn fmt::Display) -> Miss {
+    fn fail(&self, mut slot: SpinGuard<'_, Option<S>>, cause: &dyn fmt::Display) -> Miss {
         let service = slot.take();
         let cause = format!("poll_ready failed: {cause}");
         self.presence

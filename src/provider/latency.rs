@@ -88,6 +88,14 @@ impl History {
         }
     }
 
+    /// Whether it has no failures, and no average above `factor` times the fleet's, however faded.
+    #[inline]
+    pub(super) fn is_sound(&self, typical: &Typical, factor: f32) -> bool {
+        self.failure_rate.get() == 0.0
+            && self.average.get() + NEGLIGIBLE_NANOS
+                <= (typical.nanos() + NEGLIGIBLE_NANOS) * factor
+    }
+
     /// Adds a call that took `nanos`. One that failed or was cut short says only that a reply
     /// takes at least that long.
     #[inline]

@@ -53,6 +53,12 @@ impl Vitals {
         self.history.recent(&self.ward.typical, now)
     }
 
+    /// A quick test that [`recent`](Self::recent) would show nothing wrong. It may miss some.
+    #[inline]
+    pub(crate) fn is_sound(&self, tolerance: f32) -> bool {
+        self.history.is_sound(&self.ward.typical, tolerance)
+    }
+
     #[inline]
     pub(super) fn note(&self, reading: Reading) {
         if let Some(meter) = &self.meter {

@@ -11,6 +11,8 @@ use crate::provider::Provider;
 
 const UNTAGGED: u64 = u64::MAX;
 const NOBODY: u64 = u64::MAX - 1;
+/// Up to this many, trying each is quicker than halving, since most differ in length.
+const FEW_TAGS: usize = 8;
 
 /// Sends a call with a tag to the providers of that tag, and every other call to the untagged.
 ///
@@ -33,10 +35,12 @@ pub struct Tags<Req> {
     untagged: ProviderSet,
 }
 
+type RequestTest<Req> = Arc<dyn Fn(&Req) -> bool + Send + Sync>;
+
 struct Rules<Req> {
     tag: KeyFn<Req>,
     default_tag: Option<Box<str>>,
-    is_forced: Arc<dyn Fn(&Req) -> bool + Send + Sync>,
+    is_forced: Option<RequestTest<Req>>,
     groups: Vec<Group>,
     force_groups: bool,
 }
@@ -54,7 +58,7 @@ impl<Req> Tags<Req> {
         Self::unprepared(Rules {
             tag: Arc::new(tag),
             default_tag: None,
-            is_forced: Arc::new(|_| false),
+            is_forced: None,
             groups: Vec::new(),
             force_groups: false,
         })
@@ -90,7 +94,7 @@ impl<Req> Tags<Req> {
     /// The same, for the calls that pass `test`.
     #[must_use]
     pub fn force_if(mut self, test: impl Fn(&Req) -> bool + Send + Sync + 'static) -> Self {
-        self.rules.is_forced = Arc::new(test);
+        self.rules.is_forced = Some(Arc::new(test));
         self
     }
 
@@ -137,13 +141,14 @@ impl<Req> Tags<Req> {
     /// A class is a place among the groups and then the static tags, doubled, plus 1 if it is final.
     #[inline]
     fn class_of(&self, tag: &[u8], request: &Req) -> u64 {
-        let forced = (self.rules.is_forced)(request);
+        let forced = self
+            .rules
+            .is_forced
+            .as_ref()
+            .is_some_and(|test| test(request));
         let mut level = Some(tag).filter(|_| !self.groups.is_empty());
         while let Some(name) = level {
-            if let Ok(place) = self
-                .groups
-                .binary_search_by(|(group, _)| group.bytes().cmp(name.iter().copied()))
-            {
+            if let Some(place) = place_of(name, &self.groups, |(group, _)| group) {
                 return place as u64 * 2 + u64::from(forced || self.rules.force_groups);
             }
             level = name
@@ -152,13 +157,10 @@ impl<Req> Tags<Req> {
                 .filter(|_| !forced)
                 .map(|end| &name[..end]);
         }
-        match self
-            .static_tags
-            .binary_search_by(|known| known.bytes().cmp(tag.iter().copied()))
-        {
-            Ok(place) => (self.groups.len() + place) as u64 * 2 + u64::from(forced),
-            Err(_) if forced => NOBODY,
-            Err(_) => UNTAGGED,
+        match place_of(tag, &self.static_tags, |known| known) {
+            Some(place) => (self.groups.len() + place) as u64 * 2 + u64::from(forced),
+            None if forced => NOBODY,
+            None => UNTAGGED,
         }
     }
 
@@ -167,6 +169,18 @@ impl<Req> Tags<Req> {
         let group = self.groups.get(place).map(|(name, _)| name);
         Some(group.or_else(|| self.static_tags.get(place - self.groups.len()))?)
     }
+}
+
+/// Where `tag` is among entries that are sorted by name.
+#[inline]
+fn place_of<T>(tag: &[u8], sorted: &[T], name: impl Fn(&T) -> &str) -> Option<usize> {
+    if sorted.len() <= FEW_TAGS {
+        let is_it = |name: &str| name.len() == tag.len() && name.bytes().eq(tag.iter().copied());
+        return sorted.iter().position(|entry| is_it(name(entry)));
+    }
+    sorted
+        .binary_search_by(|entry| name(entry).as_bytes().cmp(tag))
+        .ok()
 }
 
 impl<Req: 'static> Router<Req> for Tags<Req> {
@@ -248,7 +262,7 @@ impl<Req> Clone for Rules<Req> {
         Self {
             tag: Arc::clone(&self.tag),
             default_tag: self.default_tag.clone(),
-            is_forced: Arc::clone(&self.is_forced),
+            is_forced: self.is_forced.clone(),
             groups: self.groups.clone(),
             force_groups: self.force_groups,
         }

@@ -8,6 +8,7 @@
 //! point is in its own arc's slot or soon after it, and a spare slot repeats the next point.
 
 use super::layout::Probes;
+use crate::random::below;
 
 /// A probe reads this many slots at once. On a large ring about 1 in 20 needs more.
 const WINDOW: usize = 4;
@@ -118,7 +119,7 @@ impl Points {
 
     #[inline]
     fn arc_of(&self, point: u64) -> usize {
-        (((point >> 32) * self.arcs as u64) >> 32) as usize
+        below(point >> 32 << 32, self.arcs as u64) as usize
     }
 
     /// The least distance from any of `probes` to the next point clockwise, with its member.

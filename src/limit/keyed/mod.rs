@@ -4,7 +4,6 @@ mod shard;
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -14,7 +13,7 @@ use super::limiter::{Ask, Denial, Grant, LimitStatus, Limiter};
 use super::quota::{AnyQuota, Quota};
 use crate::error::{ConfigError, ensure};
 use crate::key::Key;
-use crate::sync::Lock;
+use crate::sync::SpinLock;
 use crate::time::Time;
 
 /// With this many keys in a shard, one that has no idle key speaks for the others.
@@ -130,7 +129,7 @@ impl<A: Algorithm> Quota for Keyed<A> {
                 .clamp(1, MAX_SHARDS)
                 .ilog2();
         let shard = |_| {
-            Padded(Mutex::new(Shard::new(
+            Padded(SpinLock::new(Shard::new(
                 &self.algorithm,
                 OVERFLOW_LIMITERS / shards,
             )))
@@ -154,7 +153,7 @@ impl<A: Algorithm> Quota for Keyed<A> {
 
 /// A running [`Keyed`] limit.
 pub struct KeyedLimiter<A: Algorithm> {
-    shards: Box<[Padded<Mutex<Shard<A>>>]>,
+    shards: Box<[Padded<SpinLock<Shard<A>>>]>,
     seed: u64,
     position: AtomicUsize,
     exempt_keyless: AtomicBool,
@@ -176,7 +175,7 @@ impl<A: Algorithm> KeyedLimiter<A> {
             exceptions[digest.shard(self.shards.len())].push((digest, key, quota));
         }
         for (shard, exceptions) in self.shards.iter().zip(exceptions) {
-            let mut shard = shard.0.locked();
+            let mut shard = shard.0.lock();
             if !is_new {
                 shard.adopt(&settings.algorithm, now);
             }
@@ -202,7 +201,7 @@ impl<A: Algorithm> KeyedLimiter<A> {
         };
         let digest = Digest::of(key, self.seed);
         let shard = &self.shards[digest.shard(self.shards.len())];
-        Some(visit(&mut shard.0.locked(), digest, key))
+        Some(visit(&mut shard.0.lock(), digest, key))
     }
 }
 
@@ -230,10 +229,7 @@ impl<A: Algorithm> Limiter for KeyedLimiter<A> {
         LimitStatus {
             keys: self.census.keys.load(Relaxed),
             overflowed: self.census.overflowed.load(Relaxed),
-            ..self.shards[0]
-                .0
-                .locked()
-                .status_of_new_key(&self.census, now)
+            ..self.shards[0].0.lock().status_of_new_key(&self.census, now)
         }
     }
 }
