@@ -316,7 +316,8 @@ fn changes(criterion: &mut Criterion) {
         let load = || {
             handle.apply(
                 Update::new()
-                    .replace_routes(Conditions::parse(rules.iter().map(String::as_str)).unwrap()),
+                    .no_routes()
+                    .route(Conditions::parse(rules.iter().map(String::as_str)).unwrap()),
             )
         };
         group.bench_function(BenchmarkId::new("1000-rules", size), |bencher| {

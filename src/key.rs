@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -10,6 +11,9 @@ use std::sync::Arc;
 /// Make one with `.into()` from text, bytes, an integer, an IP address, or an `Option` of these.
 /// The bytes are the same on every platform: text is UTF-8, an integer of any width is its 64 bits
 /// in little-endian order, and an address is its octets.
+///
+/// Write a key's closure where it is passed, or make it a `fn`. Rust cannot infer that a closure
+/// bound by `let` returns a borrow of its argument.
 ///
 /// ```
 /// use tower_cluster::Key;
@@ -65,6 +69,12 @@ impl PartialEq for Key<'_> {
 }
 
 impl Eq for Key<'_> {}
+
+impl Hash for Key<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bytes().hash(state);
+    }
+}
 
 impl fmt::Debug for Key<'_> {
     /// Keys are often tokens or user names, so only the length is shown.

@@ -65,6 +65,25 @@ pub trait LoadBalance<Req>: Send + Sync {
     }
 }
 
+/// For a strategy that is chosen at run time.
+impl<Req> LoadBalance<Req> for Box<dyn LoadBalance<Req>> {
+    fn pick(&self, request: &Req, candidates: &Candidates<'_>) -> Option<Pick> {
+        (**self).pick(request, candidates)
+    }
+
+    fn prepare(&self, fleet: &[Provider]) -> Option<Arc<dyn LoadBalance<Req>>> {
+        (**self).prepare(fleet)
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
+        (**self).validate()
+    }
+
+    fn uses_latency(&self) -> bool {
+        (**self).uses_latency()
+    }
+}
+
 /// A strategy's choice, as an index into the fleet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pick {

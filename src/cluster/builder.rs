@@ -54,7 +54,7 @@ struct Settings<S: ProviderService<Req>, Req> {
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
     pub(super) fn new() -> Self {
         let settings = Settings {
-            initial: Update::new().balance(LatencyAware::new()),
+            initial: Update::new(),
             bounds: Bounds::default(),
             hooks: Hooks {
                 demand: DemandReader::default(),
@@ -85,7 +85,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// Adds a router. Each sees the providers that those before it kept.
     pub fn route(self, router: impl Router<Req> + 'static) -> Self {
-        self.update(|update| update.and_route(router))
+        self.update(|update| update.route(router))
     }
 
     /// The strategy. The default is [`LatencyAware`].
@@ -118,6 +118,20 @@ impl<S: ProviderService<Req>, Req, C> Builder<S, Req, C> {
         self.settings.failover.take()
     }
 
+    /// A setter that has been called, of those whose work a configuration replaces.
+    pub(crate) fn live_setting(&self) -> Option<&'static str> {
+        let initial = &self.settings.initial;
+        let settings = [
+            ("balance", initial.balance.is_some()),
+            ("route", !initial.routers.is_empty()),
+            ("limit_each", initial.limit_each.is_some()),
+            ("limit_all", initial.limit_all.is_some()),
+        ];
+        settings
+            .into_iter()
+            .find_map(|(setter, is_set)| is_set.then_some(setter))
+    }
+
     pub(crate) fn has_limit_keys(&self) -> bool {
         !self.settings.hooks.demand.keys.is_empty()
     }
@@ -145,11 +159,13 @@ impl<S: ProviderService<Req>, Req, C> Builder<S, Req, C> {
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
     /// A limit for each provider that has no [quota of its own](Description::quota). A provider
     /// without a token is passed over, so a call waits only when no eligible provider has one.
+    /// If it is called again, both limits apply.
     pub fn limit_each(self, quota: impl Quota) -> Self {
         self.update(|update| update.limit_each(quota))
     }
 
     /// A limit for the whole cluster. It and a provider's limit are taken all or nothing.
+    /// If it is called again, both limits apply.
     pub fn limit_all(self, quota: impl Quota) -> Self {
         self.update(|update| update.limit_all(quota))
     }
@@ -345,10 +361,14 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         source: Option<Source<S>>,
     ) -> Result<Cluster<S, Req, C>, ConfigError> {
         let Self {
-            settings,
+            mut settings,
             completion,
         } = self;
         settings.validate()?;
+        settings
+            .initial
+            .balance
+            .get_or_insert_with(|| Arc::new(LatencyAware::new()));
         let Settings {
             timeouts,
             care,

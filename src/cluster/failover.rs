@@ -16,8 +16,8 @@ type Copier<Req> = Arc<dyn Fn(&mut Req) -> Option<Req> + Send + Sync>;
 
 /// Further attempts at a call, each on a provider not yet tried and each paying its own token.
 ///
-/// An attempt that was [never sent](crate::Outcome::NeverSent) is always repeated. Any other is
-/// repeated only if the call is [`repeatable`](Self::repeatable).
+/// An attempt that was [never sent](crate::Outcome::NeverSent) may be repeated. Any other is
+/// repeated only if the call is [`repeatable`](Self::repeatable). Both draw on the [`budget`](Self::budget).
 ///
 /// ```
 /// use tower_cluster::Failover;
@@ -124,6 +124,16 @@ impl<Req> Failover<Req> {
             hedger: self.hedge.map(Hedge::start).transpose()?,
             settings: self,
         })
+    }
+}
+
+impl<Req> Clone for Failover<Req> {
+    fn clone(&self) -> Self {
+        Self {
+            copy: Arc::clone(&self.copy),
+            repeatable: self.repeatable.clone(),
+            ..*self
+        }
     }
 }
 

@@ -50,7 +50,7 @@ pub struct ProviderStatus {
 }
 
 /// Whether a provider can take calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ProviderState {
     /// It can, if it has a token.

@@ -153,6 +153,11 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
     ///
     /// For retries, call [`failover`](Self::failover) first, to say how a request is copied.
     pub fn configure(self, config: &Config) -> Result<Self, ConfigError> {
+        if let Some(setter) = self.live_setting() {
+            return Err(ConfigError::new(format_args!(
+                "the configuration would replace the builder's `{setter}`; move that setting into it"
+            )));
+        }
         config
             .redis
             .as_ref()

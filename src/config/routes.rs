@@ -136,7 +136,7 @@ impl RoutesConfig {
         let mut update = set(
             update.no_routes(),
             self.tags.as_ref().map(TagsConfig::router),
-            Update::and_route,
+            Update::route,
         );
         let rules: Vec<_> = self
             .conditions
@@ -147,7 +147,7 @@ impl RoutesConfig {
             .collect();
         if !rules.is_empty() {
             let router = Conditions::new(rules);
-            update = update.and_route(
+            update = update.route(
                 self.consumer
                     .iter()
                     .fold(router, |router, (key, value)| router.consumer(key, value)),
@@ -156,14 +156,10 @@ impl RoutesConfig {
         update = set(
             update,
             self.split.as_ref().map(SplitConfig::router),
-            Update::and_route,
+            Update::route,
         );
-        update = set(update, self.tiers.then(Tiers::new), Update::and_route);
-        set(
-            update,
-            self.zone.as_ref().map(Zones::prefer),
-            Update::and_route,
-        )
+        update = set(update, self.tiers.then(Tiers::new), Update::route);
+        set(update, self.zone.as_ref().map(Zones::prefer), Update::route)
     }
 }
 
@@ -171,7 +167,7 @@ impl TagsConfig {
     fn router<Req: Invocation + 'static>(&self) -> Tags<Req> {
         let force = self.force;
         let mut tags = match &self.key {
-            Some(key) => Tags::new(key.reader()).force_if(move |_| force),
+            Some(key) => Tags::new(key.reader()).force(force),
             None => Tags::dubbo(force),
         };
         for (name, Selector(rule)) in self.groups.clone() {

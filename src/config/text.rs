@@ -13,6 +13,7 @@ const MAX_YAML_ALIASES: usize = 10_000;
 
 /// The syntax of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Format {
     /// `.toml`
     Toml,

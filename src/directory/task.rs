@@ -183,7 +183,14 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
         self.edit(update.edits)?;
         self.limiter = limiter.unwrap_or(self.limiter.take());
         self.new_balance = update.balance.or(self.new_balance.take());
-        self.new_routers = update.routers.or(self.new_routers.take());
+        if update.clears_routers {
+            self.new_routers = Some(update.routers);
+        } else if !update.routers.is_empty() {
+            let running = || self.board.snapshot.load().chain.routers().to_vec();
+            self.new_routers
+                .get_or_insert_with(running)
+                .extend(update.routers);
+        }
         if let Some(quota) = update.limit_each {
             self.roster.common_quota = quota;
         }

@@ -16,7 +16,8 @@ use crate::route::Router;
 pub struct Update<S, Req> {
     pub(crate) edits: Vec<Edit<S>>,
     pub(crate) balance: Option<Arc<dyn LoadBalance<Req>>>,
-    pub(crate) routers: Option<Vec<Arc<dyn Router<Req>>>>,
+    pub(crate) clears_routers: bool,
+    pub(crate) routers: Vec<Arc<dyn Router<Req>>>,
     pub(crate) limit_each: Option<Option<AnyQuota>>,
     pub(crate) limit_all: Option<Option<AnyQuota>>,
 }
@@ -41,7 +42,8 @@ impl<S, Req> Update<S, Req> {
         Self {
             edits: Vec::new(),
             balance: None,
-            routers: None,
+            clears_routers: false,
+            routers: Vec::new(),
             limit_each: None,
             limit_all: None,
         }
@@ -113,32 +115,28 @@ impl<S, Req> Update<S, Req> {
         self
     }
 
-    /// Replaces every running router with this one, and any that [`and_route`](Self::and_route) adds.
-    pub fn replace_routes(self, router: impl Router<Req> + 'static) -> Self {
-        self.no_routes().and_route(router)
-    }
-
-    /// Adds a router to this update's chain, which replaces the running one.
-    pub fn and_route(mut self, router: impl Router<Req> + 'static) -> Self {
-        self.routers.get_or_insert_default().push(Arc::new(router));
+    /// Adds a router after those that are running.
+    pub fn route(mut self, router: impl Router<Req> + 'static) -> Self {
+        self.routers.push(Arc::new(router));
         self
     }
 
-    /// Removes every router.
+    /// Removes every router. Follow it with [`route`](Self::route) to replace them.
     pub fn no_routes(mut self) -> Self {
-        self.routers = Some(Vec::new());
+        (self.clears_routers, self.routers) = (true, Vec::new());
         self
     }
 
     /// Changes the quota of each provider that has none of its own, with no free burst.
+    /// Several in one update all apply.
     pub fn limit_each(mut self, quota: impl Quota) -> Self {
-        self.limit_each = Some(Some(AnyQuota::new(quota)));
+        self.limit_each = Some(Some(stacked(self.limit_each.flatten(), quota)));
         self
     }
 
-    /// Changes the quota of the whole cluster, with no free burst.
+    /// Changes the quota of the whole cluster, with no free burst. Several in one update all apply.
     pub fn limit_all(mut self, quota: impl Quota) -> Self {
-        self.limit_all = Some(Some(AnyQuota::new(quota)));
+        self.limit_all = Some(Some(stacked(self.limit_all.flatten(), quota)));
         self
     }
 
@@ -176,11 +174,17 @@ impl<S, Req> Update<S, Req> {
         }
         self.routers
             .iter()
-            .flatten()
             .try_for_each(|router| router.validate())?;
         self.balance
             .as_ref()
             .map_or(Ok(()), |strategy| strategy.validate())
+    }
+}
+
+fn stacked(earlier: Option<AnyQuota>, quota: impl Quota) -> AnyQuota {
+    match earlier {
+        Some(earlier) => AnyQuota::new(earlier.and(quota)),
+        None => AnyQuota::new(quota),
     }
 }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 /// How an attempt ended. By default `Ok` is a success and `Err` is the provider's fault.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Outcome {
     /// The provider did its job.
     Success,

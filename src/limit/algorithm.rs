@@ -7,6 +7,10 @@ use crate::time::Time;
 
 /// A limit whose state is a plain value. [`Locked`] makes a [`Limiter`] of one such state, and
 /// [`Keyed`](super::Keyed) keeps one for each key.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be counted for each key",
+    note = "call `per_key` on the plain limit, before `and`, `reserve` or `refuse_after`"
+)]
 pub trait Algorithm: Quota + Clone {
     /// What is remembered between calls.
     type State: Send + 'static;

@@ -33,6 +33,15 @@ impl<T> Impatient<T> {
     }
 }
 
+impl<T: Clone> Clone for Impatient<T> {
+    fn clone(&self) -> Self {
+        Self {
+            limit: self.limit.clone(),
+            max_wait: self.max_wait.load(Relaxed).into(),
+        }
+    }
+}
+
 impl<Q: Quota> Quota for Impatient<Q> {
     type Limiter = Impatient<Q::Limiter>;
 

@@ -19,7 +19,8 @@ use crate::key::Key;
 /// those, shares the one limit.
 ///
 /// A call waits in the throttle's line or fails with a typed [`Error`]. `poll_ready` is the inner
-/// service's own and reserves no permit.
+/// service's own and reserves no permit. An axum or tonic server takes no such error, so for one
+/// finish with `http`, from the feature of that name.
 ///
 /// ```
 /// use tower::{ServiceBuilder, ServiceExt};
@@ -101,10 +102,10 @@ impl<Q: Quota, Req> fmt::Debug for LimitLayerBuilder<Q, Req> {
 }
 
 impl<Q: Quota, Req, S> Layer<S> for LimitLayer<Q, Req> {
-    type Service = Limit<S, Q, Req>;
+    type Service = LimitService<S, Q, Req>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Limit {
+        LimitService {
             inner,
             layer: self.clone(),
         }
@@ -127,12 +128,12 @@ impl<Q: Quota, Req> fmt::Debug for LimitLayer<Q, Req> {
 }
 
 /// The service of a [`LimitLayer`].
-pub struct Limit<S, Q: Quota, Req> {
+pub struct LimitService<S, Q: Quota, Req> {
     inner: S,
     layer: LimitLayer<Q, Req>,
 }
 
-impl<S: Service<Req> + Clone, Q: Quota, Req> Service<Req> for Limit<S, Q, Req> {
+impl<S: Service<Req> + Clone, Q: Quota, Req> Service<Req> for LimitService<S, Q, Req> {
     type Response = S::Response;
     type Error = Error<S::Error>;
     type Future = LimitFuture<S, Q, Req>;
@@ -172,7 +173,7 @@ fn admit_read<Q: Quota, Req>(
     throttle.admit(&reader.read(request), grant)
 }
 
-impl<S: Clone, Q: Quota, Req> Limit<S, Q, Req> {
+impl<S: Clone, Q: Quota, Req> LimitService<S, Q, Req> {
     #[cfg(feature = "http")]
     pub(crate) fn tells_requests_apart(&self) -> bool {
         self.layer.reader.is_some()
@@ -196,20 +197,20 @@ impl<S: Clone, Q: Quota, Req> Limit<S, Q, Req> {
     }
 }
 
-impl<S: Clone, Q: Quota, Req> Clone for Limit<S, Q, Req> {
+impl<S: Clone, Q: Quota, Req> Clone for LimitService<S, Q, Req> {
     fn clone(&self) -> Self {
         self.layer.layer(self.inner.clone())
     }
 }
 
-impl<S: fmt::Debug, Q: Quota, Req> fmt::Debug for Limit<S, Q, Req> {
+impl<S: fmt::Debug, Q: Quota, Req> fmt::Debug for LimitService<S, Q, Req> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Limit").field(&self.inner).finish()
+        f.debug_tuple("LimitService").field(&self.inner).finish()
     }
 }
 
 pin_project! {
-    /// The future of a [`Limit`].
+    /// The future of a [`LimitService`].
     pub struct LimitFuture<S: Service<Req>, Q: Quota, Req> {
         #[pin]
         response: Option<S::Future>,

@@ -27,21 +27,27 @@ mod window;
 
 #[cfg(feature = "config")]
 pub(crate) use self::algorithm::locked_quota;
-pub use self::algorithm::{Algorithm, Locked};
 pub use self::concurrency::Concurrency;
+pub(crate) use self::custom::*;
 pub use self::demand::Demand;
 pub(crate) use self::demand::{DemandReader, ensure_keys};
 pub use self::impatient::Impatient;
 pub use self::keyed::Keyed;
-pub use self::layer::{Limit, LimitFuture, LimitLayer, LimitLayerBuilder};
+pub use self::layer::{LimitFuture, LimitLayer, LimitLayerBuilder, LimitService};
 pub use self::leaky_bucket::LeakyBucket;
-pub use self::limiter::{Ask, Denial, Grant, LimitStatus, Limiter, Release, Wait};
+pub use self::limiter::{Grant, LimitStatus};
 pub use self::quota::{AnyQuota, Quota};
 pub use self::reserve::Reserve;
-pub use self::signal::Signal;
 pub use self::stack::Stack;
 pub use self::throttle::{Acquire, Throttle, ThrottleBuilder};
 pub(crate) use self::token_bucket::AtomicBucket;
 pub use self::token_bucket::TokenBucket;
 pub use self::warm_up::WarmUp;
 pub use self::window::{FixedWindow, SlidingWindow};
+
+/// What it takes to write a limit of your own. Start with [`Algorithm`](custom::Algorithm).
+pub mod custom {
+    pub use super::algorithm::{Algorithm, Locked};
+    pub use super::limiter::{Ask, Denial, Limiter, Release, Wait};
+    pub use super::signal::Signal;
+}

@@ -137,6 +137,12 @@ impl From<&str> for Description {
     }
 }
 
+impl From<&String> for Description {
+    fn from(name: &String) -> Self {
+        Self::new(name)
+    }
+}
+
 impl From<String> for Description {
     fn from(name: String) -> Self {
         Self::new(name)

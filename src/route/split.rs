@@ -116,9 +116,8 @@ impl<Req: 'static> Router<Req> for Split<Req> {
         let mut members: Vec<_> = (0..).zip(self.groups.iter().map(passing)).collect();
         members.sort_by_cached_key(|(_, members)| members.iter().count());
         Some(Arc::new(Self {
-            groups: self.groups.clone(),
-            key: self.key.clone(),
             members,
+            ..self.clone()
         }))
     }
 
@@ -132,6 +131,26 @@ impl<Req: 'static> Router<Req> for Split<Req> {
 
     fn describe(&self, group: u64) -> String {
         format!("split: group {} of {}", group + 1, self.groups.len())
+    }
+
+    fn describe_skipped(&self, _: &Req) -> Vec<String> {
+        let empty = self
+            .members
+            .iter()
+            .filter(|(_, members)| members.is_empty());
+        empty
+            .map(|&(group, _)| format!("{}: no provider passes its test", self.describe(group)))
+            .collect()
+    }
+}
+
+impl<Req> Clone for Split<Req> {
+    fn clone(&self) -> Self {
+        Self {
+            groups: self.groups.clone(),
+            key: self.key.clone(),
+            members: self.members.clone(),
+        }
     }
 }
 

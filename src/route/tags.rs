@@ -85,10 +85,11 @@ impl<Req> Tags<Req> {
         self
     }
 
-    /// Fails a call whose tag has no providers with [`Error::NoRoute`](crate::Error::NoRoute).
+    /// Whether a call whose tag has no providers fails with [`Error::NoRoute`](crate::Error::NoRoute).
+    /// By default it does not.
     #[must_use]
-    pub fn force(self) -> Self {
-        self.force_if(|_| true)
+    pub fn force(self, force: bool) -> Self {
+        self.force_if(move |_| force)
     }
 
     /// The same, for the calls that pass `test`.

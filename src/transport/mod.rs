@@ -34,7 +34,7 @@ pub use self::error::TransportError;
 pub use self::grpc::{GrpcClient, GrpcFuture};
 pub use self::request::{extension, header, header_number, path};
 pub use self::response::error_response;
-pub use self::server::{HttpLimit, HttpLimitLayer};
+pub use self::server::{HttpLimitLayer, HttpLimitService};
 pub use self::settings::Transport;
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;

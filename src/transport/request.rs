@@ -21,7 +21,9 @@ const REPLAY_CAP: usize = 64 * 1024;
 ///
 /// let by_user: ConsistentHash<Request> = ConsistentHash::new(header("x-user"));
 /// ```
-pub fn header<B>(name: &str) -> impl Fn(&http::Request<B>) -> Key<'_> + Send + Sync + use<B> {
+pub fn header<B>(
+    name: &str,
+) -> impl Fn(&http::Request<B>) -> Key<'_> + Clone + Send + Sync + use<B> {
     // No request has a header whose name is not valid.
     let name = HeaderName::from_str(name).ok();
     move |request| {
@@ -35,7 +37,7 @@ pub fn header<B>(name: &str) -> impl Fn(&http::Request<B>) -> Key<'_> + Send + S
 pub fn header_number<B, N>(
     name: &str,
     default: N,
-) -> impl Fn(&http::Request<B>) -> N + Send + Sync + use<B, N>
+) -> impl Fn(&http::Request<B>) -> N + Clone + Send + Sync + use<B, N>
 where
     N: FromStr + Copy + Send + Sync,
 {
@@ -90,7 +92,7 @@ impl<B> Invocation for http::Request<B> {
 
 impl Failover<Request> {
     /// Failover for HTTP and gRPC, which replays bodies of up to 64 KiB. The clients use this
-    /// unless they are given another, so requests that were never sent are always repeated.
+    /// unless they are given another, so requests that were never sent are repeated.
     pub fn http() -> Self {
         Self::http_replaying(REPLAY_CAP)
     }

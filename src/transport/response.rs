@@ -3,7 +3,7 @@
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
-use super::outcome::GRPC_STATUS;
+use super::outcome::{GRPC_STATUS, LIMIT_SCOPE, ONE_REQUEST};
 use crate::error::Error;
 
 const DEADLINE_EXCEEDED: u16 = 4;
@@ -28,7 +28,17 @@ pub(super) fn statuses<E>(error: &Error<E>) -> (StatusCode, u16) {
 
 /// What a gateway answers for `error`: 429 for a limit, 502, 503 or 504 for the rest, with
 /// `Retry-After` if that is known. The body is empty, so it gives nothing away.
+///
+/// It carries `x-limit-scope: request`, so that one user's 429 does not make a client of this
+/// library pause the gateway for every user.
 pub fn error_response<B: Default>(error: &Error<impl Sized>) -> Response<B> {
+    let mut response = whole_server_response(error);
+    response.headers_mut().insert(LIMIT_SCOPE, ONE_REQUEST);
+    response
+}
+
+/// The same for a limit that every request meets alike.
+pub(super) fn whole_server_response<B: Default, E>(error: &Error<E>) -> Response<B> {
     let mut response = Response::default();
     *response.status_mut() = statuses(error).0;
     if let Some(wait) = error.retry_after() {

@@ -8,10 +8,10 @@ use futures_util::future::Map;
 use http::{Request, Response};
 use tower::{Layer, Service};
 
-use super::outcome::{LIMIT_SCOPE, ONE_REQUEST, is_grpc};
-use super::response::{error_response, grpc_error_response};
+use super::outcome::is_grpc;
+use super::response::{error_response, grpc_error_response, whole_server_response};
 use crate::error::Error;
-use crate::limit::{Limit, LimitFuture, LimitLayer, Quota};
+use crate::limit::{LimitFuture, LimitLayer, LimitService, Quota};
 
 impl<Q: Quota, B> LimitLayer<Q, Request<B>> {
     /// Answers the calls that are refused, so that the layer fits an axum or tonic server: with 429
@@ -25,19 +25,19 @@ impl<Q: Quota, B> LimitLayer<Q, Request<B>> {
 pub struct HttpLimitLayer<Q: Quota, B>(LimitLayer<Q, Request<B>>);
 
 impl<Q: Quota, B, S> Layer<S> for HttpLimitLayer<Q, B> {
-    type Service = HttpLimit<S, Q, B>;
+    type Service = HttpLimitService<S, Q, B>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        HttpLimit(self.0.layer(inner))
+        HttpLimitService(self.0.layer(inner))
     }
 }
 
 /// The service of an [`HttpLimitLayer`].
-pub struct HttpLimit<S, Q: Quota, B>(Limit<S, Q, Request<B>>);
+pub struct HttpLimitService<S, Q: Quota, B>(LimitService<S, Q, Request<B>>);
 
 type Answer<T, E> = fn(Result<T, Error<E>>) -> Result<T, E>;
 
-impl<S, Q: Quota, B, Body: Default> Service<Request<B>> for HttpLimit<S, Q, B>
+impl<S, Q: Quota, B, Body: Default> Service<Request<B>> for HttpLimitService<S, Q, B>
 where
     S: Service<Request<B>, Response = Response<Body>> + Clone,
 {
@@ -52,18 +52,11 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let answer: Answer<_, _> = match is_grpc(request.headers()) {
             true => |result| answered(result, grpc_error_response),
-            false if self.0.tells_requests_apart() => |result| answered(result, scoped_response),
-            false => |result| answered(result, error_response),
+            false if self.0.tells_requests_apart() => |result| answered(result, error_response),
+            false => |result| answered(result, whole_server_response),
         };
         self.0.call(request).map(answer)
     }
-}
-
-/// One user's 429 must not make a client pause this server for every user.
-fn scoped_response<B: Default, E>(error: &Error<E>) -> Response<B> {
-    let mut response = error_response(error);
-    response.headers_mut().insert(LIMIT_SCOPE, ONE_REQUEST);
-    response
 }
 
 fn answered<T, E>(result: Result<T, Error<E>>, respond: fn(&Error<E>) -> T) -> Result<T, E> {
@@ -79,7 +72,7 @@ impl<Q: Quota, B> Clone for HttpLimitLayer<Q, B> {
     }
 }
 
-impl<S: Clone, Q: Quota, B> Clone for HttpLimit<S, Q, B> {
+impl<S: Clone, Q: Quota, B> Clone for HttpLimitService<S, Q, B> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
@@ -91,7 +84,7 @@ impl<Q: Quota, B> fmt::Debug for HttpLimitLayer<Q, B> {
     }
 }
 
-impl<S: fmt::Debug, Q: Quota, B> fmt::Debug for HttpLimit<S, Q, B> {
+impl<S: fmt::Debug, Q: Quota, B> fmt::Debug for HttpLimitService<S, Q, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }

@@ -6,9 +6,10 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use proptest::prelude::*;
 use tokio::time::{advance, sleep};
+use tower_cluster::limit::custom::{Ask, Limiter, Wait};
 use tower_cluster::limit::{
-    AnyQuota, Ask, Concurrency, Demand, FixedWindow, LeakyBucket, Limiter, Quota, SlidingWindow,
-    Throttle, TokenBucket, Wait, WarmUp,
+    AnyQuota, Concurrency, Demand, FixedWindow, LeakyBucket, Quota, SlidingWindow, Throttle,
+    TokenBucket, WarmUp,
 };
 use tower_cluster::{Refusal, Time};
 

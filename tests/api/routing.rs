@@ -46,7 +46,7 @@ async fn tags_isolate_and_fall_back() {
     }
     cluster
         .handle()
-        .apply(Update::new().replace_routes(rule().force()))
+        .apply(Update::new().no_routes().route(rule().force(true)))
         .await
         .unwrap();
     assert_eq!(
@@ -106,7 +106,7 @@ async fn absent_attribute_is_not_equal() {
     let parsed = Conditions::parse(["attachments[env] != canary => address = b"]).unwrap();
     cluster
         .handle()
-        .apply(Update::new().replace_routes(parsed))
+        .apply(Update::new().no_routes().route(parsed))
         .await
         .unwrap();
     assert_eq!(

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use futures_util::future::try_join_all;
 use tower::ServiceExt;
 use tower_cluster::Time;
+use tower_cluster::limit::custom::{Ask, Limiter};
 use tower_cluster::limit::{
-    AnyQuota, Ask, Concurrency, LeakyBucket, Limiter, Quota, SlidingWindow, TokenBucket, WarmUp,
+    AnyQuota, Concurrency, LeakyBucket, Quota, SlidingWindow, TokenBucket, WarmUp,
 };
 
 use crate::rig::*;
