@@ -76,7 +76,11 @@ impl<'a> Candidates<'a> {
     #[cold]
     fn redraw(&self, mut index: usize) -> Option<usize> {
         // Measuring against the warmest keeps a fleet that is cold all over from rejecting every draw.
-        let warmest = self.warmth(self.subset.warmest).into();
+        let warmest = self
+            .subset
+            .warmest(self.fleet)
+            .map_or(WARM, |index| self.warmth(index))
+            .into();
         for _ in 0..DRAWS + self.subset.len() / MEMBERS_PER_DRAW {
             if below(self.random(), warmest) < self.warmth(index).into() && self.admits(index) {
                 return Some(index);

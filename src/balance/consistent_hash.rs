@@ -11,8 +11,10 @@ use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
 use crate::provider::{Provider, Subset};
 
-/// A routed set under this share of the fleet gets a ring of its own, to save the long walks.
-const SPARSE: usize = 16;
+/// A routed set under one in this many of the fleet's weight gets a ring of its own, to save long walks.
+const SPARSE: u64 = 16;
+/// Those rings hold at most this many times the fleet between them.
+const OWN_RINGS: usize = 4;
 /// The total load of a set is counted again after one use for each of this many members.
 const MEMBERS_PER_USE: usize = 64;
 
@@ -32,6 +34,9 @@ pub struct ConsistentHash<Req> {
     ring: Ring,
     spill: bool,
     load_factor: Option<f64>,
+    fleet_weight: u64,
+    /// How many members the rings of routed sets have asked for.
+    in_own_rings: AtomicUsize,
 }
 
 impl<Req> ConsistentHash<Req> {
@@ -42,6 +47,8 @@ impl<Req> ConsistentHash<Req> {
             ring: Ring::empty(RingLayout::new()),
             spill: false,
             load_factor: None,
+            fleet_weight: 0,
+            in_own_rings: AtomicUsize::new(0),
         }
     }
 
@@ -74,40 +81,45 @@ impl<Req> ConsistentHash<Req> {
         candidates: &Candidates<'_>,
         test: impl Fn(usize) -> bool,
     ) -> Option<usize> {
-        let (fleet, subset) = (candidates.fleet(), candidates.subset());
         // Without this look, a key with nowhere to go would walk the whole ring.
         candidates.draw()?;
-        let own = (subset.len() * SPARSE < fleet.len())
-            .then(|| self.table(candidates))
-            .flatten();
-        match own.and_then(|table| table.ring.as_ref()) {
+        let own = self
+            .is_sparse(candidates.subset())
+            .then(|| self.table(candidates));
+        match own.flatten().and_then(|table| table.ring.as_ref()) {
             Some((ring, indexes)) => ring.find(key, |at| test(indexes[at])).map(|at| indexes[at]),
             None => self.ring.find(key, test),
         }
     }
 
+    fn is_sparse(&self, subset: &Subset) -> bool {
+        subset.weight() * SPARSE < self.fleet_weight
+    }
+
     fn table<'a>(&self, candidates: &Candidates<'a>) -> Option<&'a Table> {
         let (fleet, subset) = (candidates.fleet(), candidates.subset());
-        subset.table(|| Table {
-            ring: (subset.len() * SPARSE < fleet.len()).then(|| {
+        subset.table(|| {
+            let has_ring = self.is_sparse(subset)
+                && self.in_own_rings.fetch_add(subset.len(), Relaxed) < fleet.len() * OWN_RINGS;
+            let ring = has_ring.then(|| {
                 let members = subset.iter().map(|index| member(&fleet[index]));
                 (
                     Ring::empty(self.ring.layout()).with_sorted(members),
                     subset.iter().collect(),
                 )
-            }),
-            weight: subset
-                .iter()
-                .map(|index| f64::from(fleet[index].weight()))
-                .sum(),
-            load: AtomicUsize::new(0),
-            uses: AtomicUsize::new(0),
+            });
+            Table {
+                ring,
+                load: AtomicUsize::new(0),
+                uses: AtomicUsize::new(0),
+            }
         })
     }
 
     fn bounded_owner(&self, key: &[u8], candidates: &Candidates<'_>, factor: f64) -> Option<usize> {
         let (fleet, table) = (candidates.fleet(), self.table(candidates)?);
-        let fair = factor * (table.load(fleet, candidates.subset()) + 1) as f64 / table.weight;
+        let fair = factor * (table.load(fleet, candidates.subset()) + 1) as f64
+            / candidates.subset().weight() as f64;
         let has_room = |index: usize| {
             let provider = &fleet[index];
             (provider.in_flight() as f64) < fair * f64::from(provider.weight())
@@ -148,6 +160,11 @@ impl<Req: 'static> LoadBalance<Req> for ConsistentHash<Req> {
         Some(Arc::new(Self {
             key: Arc::clone(&self.key),
             ring: self.ring.with_sorted(fleet.iter().map(member)),
+            fleet_weight: fleet
+                .iter()
+                .map(|provider| u64::from(provider.weight()))
+                .sum(),
+            in_own_rings: AtomicUsize::new(0),
             ..*self
         }))
     }
@@ -180,7 +197,6 @@ fn member(provider: &Provider) -> (Arc<str>, u32) {
 struct Table {
     /// A ring of the set alone, and where its members are in the fleet.
     ring: Option<(Ring, Vec<usize>)>,
-    weight: f64,
     load: AtomicUsize,
     uses: AtomicUsize,
 }

@@ -306,6 +306,12 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             if passage == Passage::Probe {
                 vitals.circuit.probe_abandoned();
             }
+            // Another call may have seen the probe or the tokens taken, and remembered a refusal.
+            let was_undone =
+                !matches!(obstacle, Obstacle::Busy(blocked) if blocked.cause != Cause::Deciding);
+            if passage == Passage::Probe || was_undone {
+                self.shared.ward.note_change();
+            }
             return Err(obstacle);
         }
         call.begin(vitals, passage, turn.now, self.snapshot.timed);
@@ -338,7 +344,6 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         {
             own.inspect(|own| own.undo(&self.demand.ask(turn.date), turn.date));
             call.end();
-            self.shared.ward.note_change();
             return Err(Obstacle::Cluster(blocked));
         }
         Ok(())

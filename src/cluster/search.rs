@@ -110,12 +110,8 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
         // Each provider was told of the key's whole queue, so with several the forecast is too late.
         blocked.may_wake |= is_behind_key.get() && subset.len() > 1;
         if blocked.resource != WHOLE_CLUSTER && self.shared.ward.has_ejected() {
-            let probes = subset
-                .iter()
-                .map(|index| snapshot.fleet[index].vitals().circuit.admits_at());
-            blocked.until = probes
-                .filter(|&time| time > self.turn.now)
-                .fold(blocked.until, Time::min);
+            let probes = subset.iter().filter_map(|index| self.next_probe(index));
+            blocked.until = probes.fold(blocked.until, Time::min);
         }
         if is_routine
             && (blocked.resource, blocked.cause, blocked.may_wake)
@@ -124,6 +120,20 @@ impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
             *subset.dry.locked() = (blocked.until, changes);
         }
         Err(blocked)
+    }
+
+    /// When an ejected provider could take the call as its probe.
+    fn next_probe(&self, index: usize) -> Option<Time> {
+        let provider = &self.snapshot.fleet[index];
+        let probe = provider.vitals().circuit.admits_at();
+        (probe > self.turn.now && provider.presence.is_present()).then(|| match self.peek(index) {
+            Err(Blocked {
+                until,
+                may_wake: false,
+                ..
+            }) => until.max(probe),
+            _ => probe,
+        })
     }
 
     /// `None` if no provider within reach is up.

@@ -14,7 +14,7 @@ use crate::error::{ConfigError, ensure};
 use crate::limit::{AnyQuota, Limiter, Quota, ensure_keys};
 use crate::provider::{Absence, Description, Endpoint, Presence, Provider, Repoll, Ward};
 use crate::sync::contain;
-use crate::time::Time;
+use crate::time::{Clock, Time};
 
 /// A provider that returns within this time finds its tokens and health as it left them.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
@@ -256,7 +256,6 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
 
     /// The providers for a snapshot: the live ones, or those that are leaving.
     pub(super) fn muster(&mut self, leaving: bool) -> (Vec<Provider>, Vec<Member<S, Req>>) {
-        let now = self.ward.clock.now();
         let entries = if leaving {
             &mut self.leaving
         } else {
@@ -264,7 +263,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
         };
         self.serving = !entries.is_empty();
         let muster = |entry: &mut Entry<S, Req>| {
-            entry.follow_quota(self.common_quota.as_ref(), now);
+            entry.follow_quota(self.common_quota.as_ref(), &self.ward.clock);
             let Entry {
                 id,
                 description,
@@ -337,7 +336,7 @@ impl<S, Req> Entry<S, Req> {
         self.endpoint.presence.in_flight()
     }
 
-    fn follow_quota(&mut self, common: Option<&AnyQuota>, now: Time) {
+    fn follow_quota(&mut self, common: Option<&AnyQuota>, clock: &Clock) {
         let wanted = self.description.quota.as_ref().or(common);
         if wanted
             .zip(self.limit.as_ref())
@@ -349,7 +348,7 @@ impl<S, Req> Entry<S, Req> {
         let succeed = |quota: &AnyQuota| {
             (
                 quota.clone(),
-                quota.succeed(old, &self.description.name, now),
+                quota.succeed(old, &self.description.name, clock.now()),
             )
         };
         // Without its limit a provider is better left alone than flooded.

@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwap;
 
 use crate::balance::{LoadBalance, WeightedRandom};
-use crate::limit::{AtomicBucket, Limiter};
+use crate::limit::{AtomicBucket, Limiter, spend_down};
 use crate::provider::{Endpoint, Provider};
 use crate::route::{Chain, Router};
-use crate::sync::Lock;
+use crate::sync::{Lock, contain};
+use crate::time::Clock;
 
 /// Where the directory publishes.
 pub(crate) struct Board<S, Req> {
@@ -104,6 +105,31 @@ impl<S, Req: 'static> Snapshot<S, Req> {
             closed: false,
         };
         Self::prepare(Vec::new(), Vec::new(), policy)
+    }
+
+    /// Leaves each limiter that replaces one of `running` no more than that has left. Calls went on
+    /// spending the old ones while this snapshot was prepared.
+    pub(super) fn take_over(&self, running: &Self, clock: &Clock) {
+        let follow = |old: &Option<Arc<dyn Limiter>>, new: &Option<Arc<dyn Limiter>>| {
+            if let (Some(old), Some(new)) = (old, new)
+                && !Arc::ptr_eq(old, new)
+            {
+                let now = clock.now();
+                contain(|| spend_down(&**new, old.status(now).available, now));
+            }
+        };
+        follow(&running.limiter, &self.limiter);
+        let mut olds = running.fleet.iter().zip(&running.members).peekable();
+        for (provider, new) in self.fleet.iter().zip(&self.members) {
+            let is_same = |member: &Member<S, Req>| Arc::ptr_eq(&member.endpoint, &new.endpoint);
+            while olds
+                .next_if(|(old, member)| !is_same(member) && old.name() < provider.name())
+                .is_some()
+            {}
+            if let Some((_, old)) = olds.next_if(|(_, member)| is_same(member)) {
+                follow(&old.limiter, &new.limiter);
+            }
+        }
     }
 
     pub(super) fn prepare(

@@ -300,6 +300,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
             return Err(ConfigError::new(error));
         };
         self.roster.recount(&snapshot.fleet);
+        snapshot.take_over(&self.board.snapshot.load(), &self.roster.ward.clock);
         self.board.snapshot.store(Arc::new(snapshot));
         if self.grace_ends.is_none() {
             self.roster.release();

@@ -6,7 +6,7 @@ use crate::sync::{Lock, Mutex};
 use crate::time::Time;
 
 /// A limit whose state is a plain value. [`Locked`] makes a [`Limiter`] of one such state, and
-/// [`Keyed`](super::Keyed) keeps one for each key.
+/// [`Keyed`](super::Keyed) keeps one for each key. Its methods run under a lock, and must not block.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be counted for each key",
     note = "call `per_key` on the plain limit, before `and`, `reserve` or `refuse_after`"

@@ -36,6 +36,7 @@ pub use self::keyed::Keyed;
 pub use self::layer::{LimitFuture, LimitLayer, LimitLayerBuilder, LimitService};
 pub use self::leaky_bucket::LeakyBucket;
 pub use self::limiter::{Grant, LimitStatus};
+pub(crate) use self::quota::spend_down;
 pub use self::quota::{AnyQuota, Quota};
 pub use self::reserve::Reserve;
 pub use self::stack::Stack;

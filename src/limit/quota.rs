@@ -116,11 +116,16 @@ impl AnyQuota {
         now: Time,
     ) -> Arc<dyn Limiter> {
         let limiter = self.limiter(provider, now);
-        let excess = limiter.status(now).available.saturating_sub(available);
-        if let Ok(excess @ 1..) = u32::try_from(excess) {
-            drop(limiter.acquire(&Ask::new(now, excess)));
-        }
+        spend_down(&*limiter, available, now);
         limiter
+    }
+}
+
+/// Spends from `limiter` until at most `available` permits are left.
+pub(crate) fn spend_down(limiter: &dyn Limiter, available: u64, now: Time) {
+    let excess = limiter.status(now).available.saturating_sub(available);
+    if let Ok(excess @ 1..) = u32::try_from(excess) {
+        drop(limiter.acquire(&Ask::new(now, excess)));
     }
 }
 

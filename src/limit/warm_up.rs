@@ -200,15 +200,18 @@ impl Algorithm for WarmUp {
         if ahead == 0 && self.slot(state, state.heat, cost) <= ask.now {
             return Ok(());
         }
-        // Those ahead may warm it up, so they are reckoned at the full rate.
+        // Those ahead may warm it up, so from the next second they are reckoned at the full rate.
         let behind = match (self.paced, state.last) {
             _ if ahead == 0 => Time::ZERO,
             (true, last) => (last.unwrap_or(ask.now))
                 .plus_nanos(ask.need().saturating_mul(SECOND) / self.rate()),
-            (false, _) => (state
-                .tally
-                .room_at(self.window.window(), self.rate(), ask.need()))
-            .max(state.heat.second.plus_nanos(SECOND)),
+            (false, _) => {
+                let room_at = |limit| state.tally.room_at(self.window.window(), limit, ask.need());
+                let next_second = state.heat.second.plus_nanos(SECOND);
+                room_at(state.heat.limit)
+                    .min(next_second)
+                    .max(room_at(self.rate()))
+            }
         };
         let slot = self.next_slot(state, cost).max(behind);
         Err(Wait::Until(slot.max(ask.now.plus_nanos(1))))

@@ -13,8 +13,9 @@ pub struct Subset {
     members: Box<[u32]>,
     bits: Box<[u64]>,
     columns: Box<[Column]>,
-    /// The member that is furthest through its warm-up.
-    pub(crate) warmest: usize,
+    weight: u64,
+    /// The member that was furthest through its warm-up, and when that was to end.
+    warmest: Option<(Time, usize)>,
     /// When every member was last found out of tokens: until when, and the ward's count of changes.
     pub(crate) dry: Mutex<(Time, u64)>,
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
@@ -36,13 +37,20 @@ impl Subset {
             bits[index as usize / 64] |= 1 << (index % 64);
         }
         let indexes = members.iter().map(|&index| index as usize);
-        let warmest = indexes.min_by_key(|&index| fleet[index].vitals().warmth.warm_at());
+        let warmest = indexes
+            .map(|index| (fleet[index].vitals().warmth.warm_at(), index))
+            .min();
+        let weight = members
+            .iter()
+            .map(|&index| u64::from(fleet[index as usize].weight()))
+            .sum();
         Self {
             id,
-            columns: alias_table(fleet, &members),
+            columns: alias_table(fleet, &members, weight),
+            weight,
             members,
             bits,
-            warmest: warmest.unwrap_or(0),
+            warmest,
             dry: Mutex::default(),
             attachment: OnceLock::new(),
         }
@@ -58,6 +66,12 @@ impl Subset {
     #[inline]
     pub fn len(&self) -> usize {
         self.members.len()
+    }
+
+    /// The sum of its providers' weights.
+    #[inline]
+    pub fn weight(&self) -> u64 {
+        self.weight
     }
 
     /// Whether it holds none.
@@ -76,6 +90,12 @@ impl Subset {
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
         self.members.iter().map(|&index| index as usize)
+    }
+
+    /// The member that is furthest through its warm-up, unless that one has since started again.
+    pub(crate) fn warmest(&self, fleet: &[Provider]) -> Option<usize> {
+        let (warm_at, index) = self.warmest?;
+        (fleet[index].vitals().warmth.warm_at() == warm_at).then_some(index)
     }
 
     /// A strategy's own table for this subset, made on first use and dropped with it.
@@ -97,9 +117,9 @@ impl Subset {
 }
 
 /// Vose's method, in integers: top up each light column from a heavy one.
-fn alias_table(fleet: &[Provider], members: &[u32]) -> Box<[Column]> {
+fn alias_table(fleet: &[Provider], members: &[u32], height: u64) -> Box<[Column]> {
     let weight = |index: u32| u64::from(fleet[index as usize].weight());
-    let height: u64 = members.iter().map(|&index| weight(index)).sum();
+
     let scaled = members
         .iter()
         .map(|&index| (index, weight(index) * members.len() as u64));

@@ -465,3 +465,23 @@ fn the_manuals_samples_are_valid() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_file_does_not_silently_replace_the_builders_own_settings() {
+    use tower_cluster::{limit::Concurrency, route::Tiers};
+    let config = Config::parse("providers = ['a']", Format::Toml).unwrap();
+    for (setter, builder) in [
+        ("`balance`", builder().balance(by_key())),
+        ("`route`", builder().route(Tiers::new())),
+        ("`limit_each`", builder().limit_each(Concurrency::new(1))),
+        ("`limit_all`", builder().limit_all(Concurrency::new(1))),
+    ] {
+        assert!(
+            builder
+                .configure(&config)
+                .unwrap_err()
+                .to_string()
+                .contains(setter)
+        );
+    }
+}

@@ -305,3 +305,91 @@ async fn a_bounded_load_spills_a_hot_key_at_its_factor() {
     assert_eq!(fleet.iter().map(Node::calls).max(), Some(30));
     assert_eq!(fleet.iter().filter(|node| node.calls() > 0).count(), 7);
 }
+
+#[test]
+fn a_large_rings_table_agrees_with_its_points_through_churn() {
+    let mut ring = Ring::new((0..300).map(|member| (member.to_string(), 100))).unwrap();
+    for step in 0..60 {
+        ring.insert(&format!("{step}+"), 100).unwrap();
+        assert!(step % 2 == 0 || ring.remove(&step.to_string()));
+        for key in step * 300..(step + 1) * 300_u64 {
+            assert_eq!(ring.owner(key), ring.owner_where(key, |_| true));
+        }
+    }
+    assert!(
+        ring.points()
+            .eq(Ring::new(ring.members()).unwrap().points())
+    );
+}
+
+/// In Dubbo's layout, a member's name and a 0 hash to its first point.
+#[cfg(feature = "dubbo")]
+#[test]
+fn a_key_that_lands_on_a_point_belongs_to_it() {
+    for members in [2, 200] {
+        let ring = RingLayout::dubbo()
+            .build((0..members).map(|member| (format!("{member}:80"), 1)))
+            .unwrap();
+        for (name, _) in ring.members() {
+            let key = format!("{name}0");
+            assert_eq!(
+                [ring.owner(&key), ring.owner_where(&key, |_| true)],
+                [Some(name); 2]
+            );
+        }
+    }
+}
+
+#[test]
+fn a_lookup_tests_few_members_whatever_the_weights() {
+    for heavy in [1, 8, 100, 1_000_000] {
+        let members =
+            (0..1000).map(|member| (format!("{member:03}"), if member < 900 { heavy } else { 1 }));
+        let ring = Ring::new(members).unwrap();
+        let tests_a_key = |least: &str| {
+            let tests = std::cell::Cell::new(0);
+            for key in 0..100 {
+                ring.owner_where(key, |name| (tests.set(tests.get() + 1), name >= least).1);
+            }
+            tests.get() / 100
+        };
+        assert!(tests_a_key("000") <= 4, "{} at {heavy}", tests_a_key("000"));
+        assert!(
+            tests_a_key("900").max(tests_a_key("none")) <= 4000,
+            "at {heavy}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_small_route_places_keys_as_a_ring_of_its_own_members_would() {
+    let (fleet, layout) = (
+        (0..100).map(Node::new).collect::<Vec<_>>(),
+        RingLayout::new().virtual_nodes(9).probes(2),
+    );
+    let few = ["3", "40", "77"];
+    let route =
+        tower_cluster::route::Split::new().group(1, move |provider| few.contains(&provider.name()));
+    let cluster = builder()
+        .route(route)
+        .balance(by_key().layout(layout))
+        .list(entries(&fleet))
+        .unwrap();
+    let ring = layout.build(few.map(|name| (name, 1))).unwrap();
+    for key in (0..200).map(|key| key.to_string()) {
+        assert_eq!(
+            call(&cluster, keyed(&key)).await.ok().as_deref(),
+            ring.owner(&key)
+        );
+    }
+}
+
+#[test]
+fn a_ring_refuses_more_than_100_000_members() {
+    let of = |size| {
+        RingLayout::new()
+            .virtual_nodes(1)
+            .build((0..size).map(|member: u32| (member.to_string(), 1)))
+    };
+    assert!(of(100_001).is_err() && of(100_000).unwrap().insert("one more", 1).is_err());
+}

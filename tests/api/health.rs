@@ -260,3 +260,28 @@ async fn the_end_of_a_cool_down_wakes_a_waiter() {
         (Ok("a".to_owned()), secs(10))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_provider_of_a_warm_fleet_ramps_when_it_comes_back() {
+    for name in ["a", "b"] {
+        let random = builder().balance(tower_cluster::balance::WeightedRandom::new());
+        let cluster = random
+            .warm_up(secs(100))
+            .list(entries(&nodes::<2>()))
+            .unwrap();
+        let switch = tower_cluster::DownSwitch::new();
+        let switched = tower_cluster::Description::new(name).switch(switch.clone());
+        cluster
+            .handle()
+            .apply(tower_cluster::Update::new().describe(switched))
+            .await
+            .unwrap();
+        switch.down("restarting");
+        switch.up();
+        sleep(secs(25)).await;
+        assert!(
+            in_turn(&cluster, 1000).await.of(name).abs_diff(200) <= 40,
+            "{name}"
+        );
+    }
+}

@@ -4,7 +4,9 @@ mod balancing;
 mod chaos;
 #[cfg(feature = "config")]
 mod config;
+mod contract;
 mod discovery;
+mod dispatch;
 mod failover;
 mod footprint;
 mod hashing;

@@ -126,6 +126,8 @@ pub struct State {
     pub calls: Vec<(Instant, Job)>,
     pub links: usize,
     waker: Option<Waker>,
+    /// Each call's future holds a clone.
+    open: Arc<()>,
 }
 
 impl Node {
@@ -154,6 +156,10 @@ impl Node {
 
     pub fn calls(&self) -> usize {
         self.state().calls.len()
+    }
+
+    pub fn open_calls(&self) -> usize {
+        Arc::strong_count(&self.state().open) - 1
     }
 
     pub fn link(&self) -> Link {
@@ -227,12 +233,14 @@ impl Service<Job> for Link {
         let mut state = self.node.state();
         state.calls.push((Instant::now(), job));
         let (mode, latency, name) = (state.mode, state.latency, self.node.name.clone());
+        let open = Arc::clone(&state.open);
         drop(state);
         if mode == Mode::PanicsInCall {
             quiet_panic();
         }
         let done = Instant::now() + latency;
         Box::pin(async move {
+            let _open = open;
             if !latency.is_zero() {
                 tokio::time::sleep_until(done).await;
             }

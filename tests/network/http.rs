@@ -567,6 +567,30 @@ async fn an_axum_gateway_proxies_and_answers_429_with_retry_after() {
     );
 }
 
+#[tokio::test]
+async fn a_gateways_own_refusal_pauses_it_for_nobody_else() {
+    let limited = tower_cluster::Error::<()>::Limited {
+        retry_after: std::time::Duration::from_secs(60),
+    };
+    let refuse = move || {
+        std::future::ready(tower_cluster::transport::error_response::<axum::body::Body>(&limited))
+    };
+    let gateway = axum::Router::new()
+        .route("/ann", axum::routing::get(refuse))
+        .fallback(async || "welcome");
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let client = Cluster::builder()
+        .http(Transport::addresses([listener.local_addr().unwrap()]))
+        .unwrap();
+    tokio::spawn(axum::serve(listener, gateway).into_future());
+    let get = |path| Request::get(path).body(text("")).unwrap();
+    assert_eq!(
+        client.send(get("/ann")).await.unwrap().status(),
+        StatusCode::TOO_MANY_REQUESTS
+    );
+    assert_eq!(fetch(&client, get("/bob")).await.unwrap(), "welcome");
+}
+
 /// Counts the chunks that are alive, which is what the client holds of the stream.
 #[tokio::test]
 async fn streaming_a_gibibyte_keeps_memory_flat() {

@@ -66,6 +66,11 @@ fn members<'a>(names: &'a [Arc<str>], weights: &[u32]) -> impl Iterator<Item = (
 }
 
 impl Band {
+    /// Whether any of its members passes `test`.
+    pub(super) fn has_any(&self, test: impl Fn(usize) -> bool) -> bool {
+        (0..self.weights.len()).any(|index| self.weights[index] > 0 && test(index))
+    }
+
     /// This band's points, edited into those of `new`, which is sorted by name.
     fn points_for<'a>(
         &self,

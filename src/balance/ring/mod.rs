@@ -7,6 +7,8 @@ mod points;
 use std::cmp::Ordering;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use self::band::{Band, bands};
 use self::layout::Probes;
 pub use self::layout::RingLayout;
@@ -205,19 +207,37 @@ impl Ring {
         let (probes, weight) = (self.layout.probes_of(key), self.bands.first()?.heaviest);
         // The search widens in steps, so that a band in which nobody passes is not walked to its end.
         let reaches = std::iter::successors(Some(self.reach), |reach| reach.checked_mul(WIDENING));
-        let mut bounds = reaches
+        let bounds = reaches
             .map(|distance| Score {
                 distance,
                 weight,
                 index: None,
             })
             .chain([Score::WORST]);
-        bounds.find_map(|bound| self.best_within(bound, probes, &test).index)
+        let mut hopeless = SmallVec::<[u32; 4]>::new();
+        (0..).zip(bounds).find_map(|(round, bound)| {
+            // From here a round would test more points than there are members.
+            if round == self.names.len().ilog(WIDENING as usize).max(1) {
+                let empty = self.bands.iter().filter(|band| !band.has_any(&test));
+                hopeless.extend(empty.map(|band| band.heaviest));
+            }
+            let bands = self
+                .bands
+                .iter()
+                .filter(|band| !hopeless.contains(&band.heaviest));
+            self.best_within(bound, bands, probes, &test).index
+        })
     }
 
     #[inline]
-    fn best_within(&self, mut best: Score, probes: Probes, test: impl Fn(usize) -> bool) -> Score {
-        for band in &self.bands {
+    fn best_within<'a>(
+        &self,
+        mut best: Score,
+        bands: impl Iterator<Item = &'a Band>,
+        probes: Probes,
+        test: impl Fn(usize) -> bool,
+    ) -> Score {
+        for band in bands {
             for probe in probes {
                 for (distance, index) in band.points.clockwise(probe).map(split) {
                     if best.compare(distance, band.heaviest).is_lt() {

@@ -11,10 +11,10 @@ use super::{Candidates, LoadBalance, Pick};
 use crate::provider::Provider;
 use crate::sync::Lock;
 
-/// Making a rota costs about as much as this many scans, so no fewer come before each try.
-const SCANS_PER_ROTA: u32 = 32;
-/// After this many turns of providers with no room, a pick draws at random from those with some.
-const MAX_SKIPS: usize = 64;
+/// Making a rota costs about as much as this many scans, so only one scan in as many tries to.
+const SCANS_PER_ROTA: u64 = 32;
+/// Skipping those with no room may take this many looks. Then a pick draws from those with some.
+const MAX_LOOKS: usize = 256;
 
 /// Takes providers in turn, in proportion to weight and interleaved: weights 5, 1 and 1 give
 /// `a a b a c a a`. It picks as Dubbo does.
@@ -50,7 +50,7 @@ impl<Req> LoadBalance<Req> for RoundRobin {
         let accounts = fleet.iter().map(account).collect();
         Some(Arc::new(Self(Mutex::new(Ledger {
             accounts,
-            ..Ledger::default()
+            rotas: BTreeMap::new(),
         }))))
     }
 }
@@ -61,7 +61,6 @@ struct Ledger {
     accounts: Vec<Account>,
     /// By subset. No provider is in two.
     rotas: BTreeMap<u64, Rota>,
-    scans: u32,
 }
 
 #[derive(Debug)]
@@ -86,8 +85,11 @@ impl Ledger {
                 filter: None,
                 ..*candidates
             };
-            let mut turns = (0..MAX_SKIPS).map_while(|_| {
-                let (contenders, others) = rota.turn(&mut self.accounts, everyone);
+            let mut looks = 0;
+            let mut turns = std::iter::from_fn(|| {
+                let (contenders, others) =
+                    (looks < MAX_LOOKS).then(|| rota.turn(&mut self.accounts, everyone))?;
+                looks += contenders.len();
                 richest(
                     &mut self.accounts,
                     contenders.iter().copied(),
@@ -104,8 +106,7 @@ impl Ledger {
                 self.disband(overlapping);
             }
         }
-        self.scans = (self.scans + 1) % SCANS_PER_ROTA;
-        if self.scans == 0 {
+        if candidates.random().is_multiple_of(SCANS_PER_ROTA) {
             let rota = Rota::enlist(&mut self.accounts, candidates);
             self.rotas.extend(rota.map(|rota| (subset.id(), rota)));
         }
