@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer};
 
-use super::limits::{Context, QuotaConfig};
+use super::quota::{Context, QuotaConfig};
 use super::set;
 use super::value::{ShortOrLong, Span};
 use crate::error::{ConfigError, ensure};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::limits::stack;
+use super::quota::stack;
 use super::text::Format;
 use super::value::deserialize_checked;
 use crate::error::{ConfigError, ensure};

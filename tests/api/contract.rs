@@ -186,7 +186,7 @@ async fn a_key_is_forgotten_once_it_is_idle_and_no_sooner() {
 }
 
 #[test]
-fn a_free_call_delays_no_other() {
+fn a_free_or_undone_call_delays_no_other() {
     let paces = [
         AnyQuota::new(LeakyBucket::per_second(10)),
         AnyQuota::new(WarmUp::per_second(30).paced()),
@@ -196,6 +196,16 @@ fn a_free_call_delays_no_other() {
         drop(limiter.acquire(&Ask::new(at(0), 1)).unwrap());
         drop(limiter.acquire(&Ask::new(at(150), 0)).unwrap());
         assert_eq!(due(&limiter, &Ask::new(at(150), 1)), at(150), "{quota:?}");
+        drop(limiter.acquire(&Ask::new(at(300), 2)).unwrap());
+        limiter.undo(&Ask::new(at(300), 2), at(300));
+        assert_eq!(
+            [2, 3].map(|cost| due(&limiter, &Ask::new(at(300), cost)) > at(300)),
+            [false, true],
+            "{quota:?}"
+        );
+        drop(limiter.acquire(&Ask::new(at(400), 1)).unwrap());
+        limiter.undo(&Ask::new(at(300), 1), at(400));
+        assert!(due(&limiter, &Ask::new(at(400), 1)) > at(400), "{quota:?}");
     }
 }
 

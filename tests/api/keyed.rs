@@ -1,11 +1,17 @@
 //! Keyed limits under floods of keys.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
 use tokio::time::advance;
 use tower::discover::Change;
-use tower_cluster::Description;
+use tower_cluster::limit::custom::{Algorithm, Ask, Locked, Wait};
 use tower_cluster::limit::{
-    Concurrency, Demand, LimitLayer, Quota, SlidingWindow, Throttle, TokenBucket,
+    Concurrency, Demand, Grant, LimitLayer, LimitStatus, Quota, SlidingWindow, Throttle,
+    TokenBucket,
 };
+use tower_cluster::{ConfigError, Description, Time};
 
 use crate::rig::*;
 
@@ -144,4 +150,84 @@ async fn a_keyed_quota_with_no_key_to_read_is_refused() {
     let error = LimitLayer::<_, Job>::new(throttle.clone()).unwrap_err();
     assert!(error.to_string().contains("needs 1 `key`"), "{error}");
     assert!(throttle.set_quota(per_key().key_position(1)).is_err());
+}
+
+/// A limit that never runs out. Its keys are idle when the test says so, and it counts the asking.
+#[derive(Clone, Debug, Default)]
+struct Watched(Arc<(AtomicBool, AtomicUsize)>);
+
+impl Quota for Watched {
+    type Limiter = Locked<Self>;
+
+    fn validate(&self) -> Result<(), ConfigError> {
+        Ok(())
+    }
+
+    fn limiter(&self, provider: &str, now: Time) -> Locked<Self> {
+        Locked::new(self, provider, now)
+    }
+
+    fn retune(&self, limiter: &Locked<Self>, now: Time) -> bool {
+        limiter.retune(self, now)
+    }
+}
+
+impl Algorithm for Watched {
+    type State = ();
+
+    fn start(&self, _: &str, _: Option<&[u8]>, _: Time) {}
+
+    fn fits(&self, (): &mut (), _: &Ask<'_>) -> Result<(), Wait> {
+        Ok(())
+    }
+
+    fn spend(&self, (): &mut (), _: &Ask<'_>) -> Grant {
+        Grant::default()
+    }
+
+    fn refund(&self, (): &mut (), _: &Ask<'_>, _: Time) {}
+
+    fn status(&self, (): &mut (), _: Time) -> LimitStatus {
+        LimitStatus::new(1, 1)
+    }
+
+    fn is_idle(&self, (): &mut (), _: Time) -> bool {
+        self.0.1.fetch_add(1, Relaxed);
+        self.0.0.load(Relaxed)
+    }
+
+    fn adopt(&self, _: &Self, (): &mut (), _: Time) {}
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_keys_costs_a_few_looks_each_and_soon_finds_room_that_comes_free() {
+    for (pause, arrivals) in [(0, 64), (5, 1)] {
+        let watched = Watched::default();
+        let (are_idle, looks) = &*watched.0;
+        let throttle = Throttle::new(watched.clone().per_key().max_keys(1000)).unwrap();
+        for key in 0..11_000_u64 {
+            assert!(passes(&throttle, key));
+            advance(std::time::Duration::from_micros(10)).await;
+        }
+        assert!(looks.load(Relaxed) < 11_000 * 20 && throttle.status().keys == 1000);
+        are_idle.store(true, Relaxed);
+        advance(ms(pause)).await;
+        assert!((0..arrivals).all(|key: u64| passes(&throttle, key + 20_000)));
+        assert!(throttle.status().keys <= 64, "after {pause} ms");
+    }
+}
+
+#[test]
+fn keys_that_have_gone_idle_give_their_memory_back() {
+    let watched = Watched::default();
+    let throttle = Throttle::new(watched.clone().per_key().max_keys(1 << 20)).unwrap();
+    let memory = allocation_counter::measure(|| {
+        assert!((0..30_000_u64).all(|key| passes(&throttle, key)));
+        watched.0.0.store(true, Relaxed);
+        assert!((30_000..100_000_u64).all(|key| passes(&throttle, key)));
+    });
+    assert!(
+        memory.bytes_current < memory.bytes_max as i64 / 20,
+        "{memory:?}"
+    );
 }

@@ -173,7 +173,9 @@ async fn clients_that_disagree_share_one_count_and_each_stops_at_its_own_limit()
 #[ignore = "needs redis-server"]
 async fn a_shared_limit_works_as_a_layer_and_for_each_provider_from_a_file() {
     let redis = Redis::start();
-    let answer = service_fn(async |_: http::Request<()>| Ok::<_, std::convert::Infallible>(()));
+    let answer = service_fn(|_: http::Request<()>| {
+        std::future::ready(Ok::<_, std::convert::Infallible>(()))
+    });
     let layered = LimitLayer::new(refusing(
         TokenBucket::per_minute(2).shared(&redis.store().await, "layer"),
     ))

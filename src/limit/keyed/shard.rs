@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use hashbrown::HashTable;
 
 use crate::limit::algorithm::Algorithm;
-use crate::limit::limiter::{Ask, Denial, Grant, LimitStatus, Limiter};
+use crate::limit::limiter::{Ask, Denial, Grant, LimitStatus, Limiter, Wait};
 use crate::limit::quota::{AnyQuota, Quota};
 use crate::time::Time;
 
@@ -104,21 +104,12 @@ impl<A: Algorithm> Shard<A> {
         ask: &Ask<'_>,
         census: &Census,
     ) -> Result<Grant, Denial> {
-        let ask = &scoped(ask, digest);
-        let take = |algorithm: &A, state: &mut A::State| {
+        let take = |algorithm: &A, state: &mut A::State, ask: &Ask<'_>| {
             algorithm.fits(state, ask)?;
             Ok(algorithm.spend(state, ask))
         };
-        let verdict = match self.states.find_mut(digest.0, |(held, _)| *held == digest) {
-            Some((_, state)) => take(&self.algorithm, state),
-            None => match self.exceptions.get(&digest) {
-                Some((_, limiter)) => limiter.acquire(ask),
-                None => self.with_new_key(digest, key, ask.now, census, true, take),
-            },
-        };
-        verdict.map_err(|denial| Denial {
-            scope: ask.scope,
-            ..denial
+        self.answer(digest, key, ask, census, take, |limiter, ask| {
+            limiter.acquire(ask)
         })
     }
 
@@ -129,19 +120,33 @@ impl<A: Algorithm> Shard<A> {
         ask: &Ask<'_>,
         census: &Census,
     ) -> Result<(), Denial> {
-        let ask = &scoped(ask, digest).look();
-        let fits = |algorithm: &A, state: &mut A::State| Ok(algorithm.fits(state, ask)?);
+        self.answer(digest, key, &ask.look(), census, A::fits, |limiter, ask| {
+            limiter.check(ask)
+        })
+    }
+
+    /// Puts `ask` to the key's state, or to its limiter if it has a quota of its own.
+    #[inline(always)]
+    fn answer<T>(
+        &mut self,
+        digest: Digest,
+        key: &[u8],
+        ask: &Ask<'_>,
+        census: &Census,
+        of_state: impl Fn(&A, &mut A::State, &Ask<'_>) -> Result<T, Wait>,
+        of_limiter: impl Fn(&dyn Limiter, &Ask<'_>) -> Result<T, Denial>,
+    ) -> Result<T, Denial> {
+        let scope = digest.scope();
+        let ask = &Ask { scope, ..*ask };
+        let visit = |algorithm: &A, state: &mut A::State| Ok(of_state(algorithm, state, ask)?);
         let verdict = match self.states.find_mut(digest.0, |(held, _)| *held == digest) {
-            Some((_, state)) => fits(&self.algorithm, state),
+            Some((_, state)) => visit(&self.algorithm, state),
             None => match self.exceptions.get(&digest) {
-                Some((_, limiter)) => limiter.check(ask),
-                None => self.with_new_key(digest, key, ask.now, census, false, fits),
+                Some((_, limiter)) => of_limiter(&**limiter, ask),
+                None => self.with_new_key(digest, key, ask.now, census, !ask.is_look, visit),
             },
         };
-        verdict.map_err(|denial| Denial {
-            scope: ask.scope,
-            ..denial
-        })
+        verdict.map_err(|denial| Denial { scope, ..denial })
     }
 
     pub(super) fn undo(&mut self, digest: Digest, ask: &Ask<'_>, now: Time) {
@@ -258,14 +263,6 @@ impl<A: Algorithm> Shard<A> {
         if held < self.states.capacity() / 8 {
             self.states.shrink_to(held * 2, |(digest, _)| digest.0);
         }
-    }
-}
-
-#[inline]
-fn scoped<'a>(ask: &Ask<'a>, digest: Digest) -> Ask<'a> {
-    Ask {
-        scope: digest.scope(),
-        ..*ask
     }
 }
 
