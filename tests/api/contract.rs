@@ -263,6 +263,29 @@ fn a_warm_up_stays_as_warm_at_another_rate() {
     assert!((120..250).contains(&before) && limiter.status(at(7000)).capacity / 10 == before);
 }
 
+#[test]
+fn a_cost_that_would_take_centuries_to_pace_is_never_granted() {
+    let limiter = LeakyBucket::per_minute(1).limiter("", at(0));
+    drop(limiter.acquire(&Ask::new(at(0), 1)).unwrap());
+    assert_eq!(
+        limiter.check(&Ask::new(at(0), u32::MAX)).unwrap_err().wait,
+        Wait::Never
+    );
+}
+
+#[test]
+fn a_cost_that_fills_a_cold_second_passes_at_once_and_a_larger_one_after_its_quiet() {
+    let limiter = WarmUp::per_second(30).limiter("", at(0));
+    assert_eq!(
+        [10, 11, 30].map(|cost| due(&limiter, &Ask::new(at(0), cost))),
+        [0, 1100, 3000].map(at)
+    );
+    assert_eq!(
+        limiter.check(&Ask::new(at(0), 31)).unwrap_err().wait,
+        Wait::Never
+    );
+}
+
 proptest! {
     #![proptest_config(cases(200))]
 

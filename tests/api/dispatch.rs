@@ -1,14 +1,17 @@
 //! The way of a call when its first pick does not work out, or the cluster changes under it.
+//!
+//! The first call after a change goes by way of the line, so a test of the direct way needs a second.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::time::Instant;
 
 use futures_util::future::join_all;
 use tokio::time::{advance, sleep};
 use tower_cluster::balance::{Candidates, LoadBalance, Pick, WeightedRandom};
 use tower_cluster::limit::custom::{Ask, Denial, Limiter, Signal, Wait};
-use tower_cluster::limit::{Concurrency, Grant, LimitStatus, Quota, TokenBucket};
+use tower_cluster::limit::{AnyQuota, Concurrency, Grant, LimitStatus, Quota, TokenBucket};
 use tower_cluster::route::Tags;
 use tower_cluster::{ConfigError, Failover, Provider, Time, Update};
 
@@ -54,7 +57,7 @@ async fn a_strategy_cannot_take_a_call_out_of_its_route_or_to_a_provider_that_is
             .apply(Update::new().set_down("b", true))
             .await
             .unwrap();
-        assert_eq!(call(&cluster, job()).await.as_deref(), Ok("c"), "{pick:?}");
+        assert_eq!(repeated(&cluster, job(), 2).await.of("c"), 2, "{pick:?}");
     }
 }
 
@@ -123,12 +126,17 @@ async fn a_key_that_is_spent_on_one_provider_holds_up_no_other_while_the_rest_ar
         let [a, b] = nodes();
         let [open, slow] = if order == 0 { [&a, &b] } else { [&b, &a] };
         let providers = [
-            open.described(|d| d.quota(hourly(1).per_key())),
-            slow.described(|d| d.quota(TokenBucket::per_second(4).burst(1))),
+            open.described(|d| d.quota(hourly(2).per_key())),
+            slow.described(|d| d.quota(TokenBucket::per_second(8).burst(2))),
         ];
         let cluster = builder().list(providers).unwrap();
-        assert_eq!(repeated(&cluster, keyed("hot"), 2).await.of(&open.name), 1);
-        let _waiting = call(&cluster, keyed("hot"));
+        // A costly waiter has every newcomer look at the line.
+        let hot = || Job {
+            extra_cost: 1,
+            ..keyed("hot")
+        };
+        assert_eq!(repeated(&cluster, hot(), 2).await.of(&open.name), 1);
+        let _waiting = call(&cluster, hot());
         assert_eq!(
             timed(call(&cluster, keyed("cold"))).await,
             (Ok(open.name.clone()), ms(0))
@@ -208,9 +216,94 @@ async fn an_attempt_that_times_out_is_dropped_before_its_retry_ends() {
     assert_eq!(reply.await.unwrap().as_deref(), Ok("b"));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_refusal_is_not_remembered_while_a_provider_may_come_ready() {
+    let [a, b] = nodes();
+    let refusing = Cluster::builder()
+        .balance(Stubborn(Pick::Prefer(0)))
+        .max_wait(ms(0));
+    let cluster = refusing
+        .limit_each(hourly(2))
+        .list([a.entry(), b.set(Mode::NotReady).entry()])
+        .unwrap();
+    assert_eq!(in_turn(&cluster, 5).await.of("a"), 2);
+    b.set(Mode::Healthy);
+    assert_eq!(in_turn(&cluster, 5).await.of("b"), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_counts_on_the_probe_of_an_ejected_provider_unless_that_is_down() {
+    let [a, b] = nodes();
+    let providers = [
+        a.set(Mode::Failing(Fault::Broken)).entry(),
+        b.set(Mode::NotReady).entry(),
+    ];
+    let cluster = builder().max_wait(ms(0)).list(providers).unwrap();
+    assert_eq!(in_turn(&cluster, 5).await.of("Provider(Broken)"), 5);
+    assert_eq!(
+        call(&cluster, job()).await,
+        Err(Error::Limited {
+            retry_after: secs(10)
+        })
+    );
+    cluster
+        .handle()
+        .apply(Update::new().set_down("a", true))
+        .await
+        .unwrap();
+    assert_eq!(call(&cluster, job()).await, Err(Error::Busy));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_waits_for_a_busy_provider_rather_than_return_to_one_that_failed() {
+    let [a, b] = nodes();
+    let providers = [
+        a.set(Mode::Failing(Fault::Broken)).entry(),
+        b.described(|d| d.quota(TokenBucket::per_second(10).burst(1))),
+    ];
+    let retrying = builder().failover(Failover::new().repeatable(|_| true));
+    let cluster = retrying
+        .balance(Stubborn(Pick::Prefer(0)))
+        .list(providers)
+        .unwrap();
+    assert_eq!((in_turn(&cluster, 3).await.of("b"), a.calls()), (3, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_on_a_spent_or_full_fleet_asks_few_limiters_for_each_call() {
+    let fleet: Vec<_> = (0..300).map(Node::new).collect();
+    let (spent, full) = (AnyQuota::new(hourly(1)), AnyQuota::new(Concurrency::new(1)));
+    for quota in [spent, full] {
+        let counter = Remote::default();
+        counter.0.has_answer.store(true, SeqCst);
+        let cluster = Cluster::builder()
+            .seed(7)
+            .limit_each(quota.and(counter.clone()))
+            .list(entries(&fleet))
+            .unwrap();
+        let flood = |calls| {
+            (0..calls)
+                .map(|_| call(&cluster, job()))
+                .collect::<Vec<_>>()
+        };
+        let _held = flood(310);
+        counter.0.looks.store(0, SeqCst);
+        let _more = flood(100);
+        assert!(counter.0.looks.load(SeqCst) <= 100 * 100, "{counter:?}");
+    }
+}
+
 /// A limit that must fetch each permit from somewhere, as a shared one does.
 #[derive(Clone, Debug, Default)]
-struct Remote(Arc<(AtomicUsize, AtomicBool, Signal)>);
+struct Remote(Arc<Store>);
+
+#[derive(Debug, Default)]
+struct Store {
+    fetches: AtomicUsize,
+    looks: AtomicUsize,
+    has_answer: AtomicBool,
+    answered: Signal,
+}
 
 impl Quota for Remote {
     type Limiter = Self;
@@ -230,14 +323,20 @@ impl Quota for Remote {
 
 impl Limiter for Remote {
     fn acquire(&self, ask: &Ask<'_>) -> Result<Grant, Denial> {
-        let (asks, has_answer, answered) = &*self.0;
-        asks.fetch_add(1, SeqCst);
+        let Store {
+            fetches,
+            has_answer,
+            answered,
+            ..
+        } = &*self.0;
+        fetches.fetch_add(1, SeqCst);
         ask.waker.inspect(|waker| answered.register(waker));
         let grant = has_answer.load(SeqCst).then(Grant::default);
         grant.ok_or(Wait::Deciding(ask.now + ms(100)).into())
     }
 
     fn check(&self, _: &Ask<'_>) -> Result<(), Denial> {
+        self.0.looks.fetch_add(1, SeqCst);
         Ok(())
     }
 
@@ -258,7 +357,7 @@ async fn one_provider_fetches_a_calls_permit_and_another_only_if_that_one_leaves
     let cluster = builder().max_wait(ms(0)).list(providers).unwrap();
     let asked = || {
         (0..8)
-            .filter(|&index| stores[index].0.0.swap(0, SeqCst) > 0)
+            .filter(|&index| stores[index].0.fetches.swap(0, SeqCst) > 0)
             .collect::<Vec<_>>()
     };
     let reply = call(&cluster, job());
@@ -271,7 +370,11 @@ async fn one_provider_fetches_a_calls_permit_and_another_only_if_that_one_leaves
     let [second] = asked()[..] else {
         panic!("several were asked")
     };
-    let (_, has_answer, answered) = &*stores[second].0;
+    let Store {
+        has_answer,
+        answered,
+        ..
+    } = &*stores[second].0;
     has_answer.store(true, SeqCst);
     answered.notify();
     assert_eq!(timed(reply).await, (Ok(fleet[second].name.clone()), ms(0)));
@@ -285,8 +388,8 @@ async fn a_call_is_not_refused_because_its_providers_were_replaced_under_it() {
     );
     let (successors, shared) = (Mutex::new(entries(&fleet[1..])), Arc::downgrade(&handle));
     // A tag is read after the snapshot, on the first look and again in the line.
-    let replacing = Tags::new(move |_: &Job| {
-        if let Some(next) = successors.lock().unwrap().pop() {
+    let replacing = Tags::new(move |job: &Job| {
+        if let Some(next) = successors.lock().unwrap().pop_if(|_| job.safe) {
             let handle = shared.upgrade().unwrap();
             let replaced = handle.get().unwrap().replace([next]);
             tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(replaced))
@@ -300,28 +403,35 @@ async fn a_call_is_not_refused_because_its_providers_were_replaced_under_it() {
         .list(entries(&fleet[..1]))
         .unwrap();
     handle.set(cluster.handle()).unwrap();
-    assert_eq!(call(&cluster, job()).await.as_deref(), Ok("b"));
+    assert_eq!(call(&cluster, job()).await.as_deref(), Ok("a"));
+    assert_eq!(call(&cluster, safe()).await.as_deref(), Ok("b"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_call_that_waited_for_a_providers_lock_reads_the_clock_again() {
+async fn a_call_that_waited_for_a_providers_lock_takes_no_token_from_the_past() {
     let (entered, is_inside) = mpsc::channel();
     let dawdler = tower::service_fn(move |nap: u64| {
         entered.send(()).unwrap();
         std::thread::sleep(ms(nap));
-        std::future::ready(Ok::<_, Fault>(()))
+        std::future::ready(Ok::<_, Fault>(Instant::now()))
     });
-    let refusing = tower_cluster::Cluster::builder().max_wait(ms(0));
-    let cluster = refusing
-        .limit_each(TokenBucket::per_second(10).burst(1))
-        .list([("a", dawdler)])
-        .unwrap();
-    let second = std::thread::scope(|scope| {
-        scope.spawn(|| drop(cluster.send(150)));
+    let limited =
+        tower_cluster::Cluster::builder().limit_each(TokenBucket::per_second(10).burst(3));
+    let cluster = limited.list([("a", dawdler)]).unwrap();
+    cluster.send(0).await.unwrap();
+    is_inside.recv().unwrap();
+    let (first, second) = std::thread::scope(|scope| {
+        let first = scope.spawn(|| cluster.send(350));
         is_inside.recv().unwrap();
-        cluster.send(0)
+        let second = cluster.send(0);
+        (first.join().unwrap(), second)
     });
-    assert_eq!(second.await, Ok(()));
+    let left = cluster.status().providers[0].limit.unwrap().available;
+    let earned = first.await.unwrap().elapsed().as_millis() / 100;
+    assert!(
+        second.await.is_ok() && u128::from(left) <= 2 + earned,
+        "{left} tokens"
+    );
 }
 
 /// Runs some calls while the next snapshot is being prepared.
