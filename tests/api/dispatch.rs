@@ -103,7 +103,7 @@ async fn a_remembered_refusal_ends_when_a_token_is_due_and_binds_no_other_call()
 
 #[tokio::test(start_paused = true)]
 async fn a_keys_waiters_get_every_providers_tokens_and_the_hopeless_hear_at_once() {
-    let per_key = || TokenBucket::per_second(10).burst(1).per_key();
+    let per_key = || TokenBucket::per_second(10).burst(1).per_key().seed(7);
     for (size, overall) in [(1, false), (1, true), (2, false), (3, false)] {
         let builder = builder().limit_each(per_key());
         let builder = if overall {
@@ -205,6 +205,10 @@ async fn an_attempt_that_times_out_is_dropped_before_its_retry_ends() {
     let [a, b] = nodes();
     let retrying = builder().failover(Failover::new().repeatable(|_| true));
     let providers = [a.takes(secs(9)).entry(), b.takes(ms(90)).entry()];
+    let (allowed, told) = mpsc::channel();
+    let retrying = retrying
+        .timeout(ms(195))
+        .edit_attempt(move |_, attempt| allowed.send(attempt.time_left).unwrap());
     let cluster = retrying
         .attempt_timeout(ms(100))
         .balance(Stubborn(Pick::Prefer(0)))
@@ -214,6 +218,7 @@ async fn an_attempt_that_times_out_is_dropped_before_its_retry_ends() {
     sleep(ms(150)).await;
     assert_eq!([a.open_calls(), b.open_calls()], [0, 1]);
     assert_eq!(reply.await.unwrap().as_deref(), Ok("b"));
+    assert!(told.try_iter().eq([Some(ms(100)), Some(ms(95))]));
 }
 
 #[tokio::test(start_paused = true)]

@@ -13,6 +13,7 @@ mod hashing;
 mod health;
 mod keyed;
 mod limiters;
+mod line;
 #[cfg(all(feature = "histogram", feature = "metrics", feature = "tracing"))]
 mod observing;
 mod rig;
