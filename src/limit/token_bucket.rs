@@ -114,7 +114,7 @@ impl Quota for TokenBucket {
         let is_stale = adopted == full_at && old != self.shape;
         bucket.full_at.store(
             if is_stale {
-                adopted.abs_diff(1)
+                adopted.saturating_sub(1)
             } else {
                 adopted
             },

@@ -263,6 +263,13 @@ fn a_warm_up_stays_as_warm_at_another_rate() {
     assert!((120..250).contains(&before) && limiter.status(at(7000)).capacity / 10 == before);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_bucket_that_is_changed_as_it_starts_is_still_full() {
+    let throttle = Throttle::new(TokenBucket::per_second(10)).unwrap();
+    throttle.set_quota(TokenBucket::per_second(5)).unwrap();
+    assert_eq!(throttle.status().available, 5);
+}
+
 #[test]
 fn a_cost_that_would_take_centuries_to_pace_is_never_granted() {
     let limiter = LeakyBucket::per_minute(1).limiter("", at(0));

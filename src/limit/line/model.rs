@@ -165,3 +165,22 @@ fn a_change_of_quota_neither_mints_nor_loses_a_token() {
         assert!(!take());
     });
 }
+
+#[test]
+fn a_token_is_never_priced_by_the_quota_that_has_gone() {
+    model(|| {
+        let now = Time::from_nanos(7);
+        let bucket = Arc::new(TokenBucket::per_second(2).limiter("", now));
+        // Full as of now before and after the race, so that only the shape changes in it.
+        TokenBucket::per_second(1).retune(&bucket, now);
+        let (retuned, faster) = (Arc::clone(&bucket), TokenBucket::per_second(1000).burst(1));
+        let tuner = thread::spawn(move || faster.retune(&retuned, now));
+        assert!(bucket.acquire(&Ask::new(now, 1)).is_ok());
+        tuner.join().unwrap();
+        assert!(
+            bucket
+                .check(&Ask::new(now.plus_nanos(1_000_000), 1))
+                .is_ok()
+        );
+    });
+}
