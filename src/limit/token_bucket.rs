@@ -164,8 +164,9 @@ impl Algorithm for TokenBucket {
     }
 }
 
-/// A running [`TokenBucket`].
+/// A running [`TokenBucket`]. The alignment keeps it off its neighbours' cache lines.
 #[derive(Debug)]
+#[repr(align(64))]
 pub struct AtomicBucket {
     full_at: AtomicU64,
     ticks_per_permit: AtomicU64,
