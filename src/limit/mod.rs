@@ -46,7 +46,7 @@ pub use self::token_bucket::TokenBucket;
 pub use self::warm_up::WarmUp;
 pub use self::window::{FixedWindow, SlidingWindow};
 
-/// What it takes to write a limit of your own. Start with [`Algorithm`](custom::Algorithm).
+/// What it takes to write a limit of your own. Start with [`Algorithm`].
 pub mod custom {
     pub use super::algorithm::{Algorithm, Locked};
     pub use super::limiter::{Ask, Denial, Limiter, Release, Wait};
