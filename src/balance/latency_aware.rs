@@ -16,7 +16,8 @@ const FILTERED_SAMPLE: usize = 4;
 
 /// Draws a provider by weight, and keeps it if it is idle and about as quick as the fleet. If not,
 /// further draws replace it when they are clearly better by calls in flight, recent latency and
-/// recent failures. What it has learned fades within a minute.
+/// recent failures. What it has learned of a provider fades in a minute without calls, and in a
+/// few minutes under a trickle of them.
 #[derive(Clone, Copy, Debug)]
 pub struct LatencyAware {
     sample: Option<usize>,

@@ -146,7 +146,8 @@ async fn run(seed: u64) {
     }
 
     handle.replace(entries(&fleet)).await.unwrap();
-    paced(&cluster, ms(100), 1200).await;
+    // After a spell in which all were slow, a trickle of calls keeps old averages alive for minutes.
+    paced(&cluster, ms(200), 1500).await;
     let healed = paced(&cluster, ms(10), 500).await;
     // Shortest response gives an idle fleet's calls to whichever is quickest by a hair.
     let least = if strategy == "shortest-response" {
