@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::providers::ProviderList;
-use super::quota::{Context, Limit, QuotaConfig, stack};
+use super::quota::{Context, Limit, QuotaConfig};
 use super::sentinel::SentinelRules;
 use super::set;
 use super::text::{Files, Format};
@@ -14,6 +14,7 @@ use super::value::{KeySource, Span};
 use crate::cluster::Builder;
 use crate::directory::{ProviderService, Update};
 use crate::error::{ConfigError, ensure};
+use crate::limit::AnyQuota;
 use crate::limit::line::Bounds;
 use crate::route::Invocation;
 
@@ -97,7 +98,7 @@ impl LimitsConfig {
         mut update: Update<S, Req>,
     ) -> Update<S, Req> {
         let all = self.all.iter().map(|quota| quota.within(context));
-        update.limit_all = Some(stack(
+        update.limit_all = Some(AnyQuota::all(
             all.chain(self.sentinel_rules.iter().map(SentinelRules::quota)),
         ));
         update.limit_each = Some(self.each.as_ref().map(|quota| quota.within(context)));

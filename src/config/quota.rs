@@ -23,10 +23,6 @@ pub(super) struct Context {
     pub(super) store: Option<crate::limit::shared::Store>,
 }
 
-pub(super) fn stack(quotas: impl Iterator<Item = AnyQuota>) -> Option<AnyQuota> {
-    quotas.reduce(|first, second| AnyQuota::new(first.and(second)))
-}
-
 /// A quota as a file gives it: a rate such as `"100/s"`, a table, or a list of limits to stack.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct QuotaConfig(Vec<Limit>);
@@ -43,7 +39,7 @@ impl QuotaConfig {
     }
 
     pub(super) fn within(&self, context: &Context) -> AnyQuota {
-        stack(self.0.iter().map(|limit| limit.quota(context)))
+        AnyQuota::all(self.0.iter().map(|limit| limit.quota(context)))
             .unwrap_or_else(super::sentinel::unlimited)
     }
 }

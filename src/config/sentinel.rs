@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::quota::stack;
 use super::text::Format;
 use super::value::deserialize_checked;
 use crate::error::{ConfigError, ensure};
@@ -42,7 +41,7 @@ impl SentinelRules {
     /// A resource without a rule is not limited.
     pub fn quota(&self) -> AnyQuota {
         let each = self.0.iter().filter_map(|(resource, rules)| {
-            Some((resource, stack(rules.iter().map(FlowRule::quota))?))
+            Some((resource, AnyQuota::all(rules.iter().map(FlowRule::quota))?))
         });
         let others = Constant { open: true }.per_key().max_keys(1024);
         AnyQuota::new(each.fold(others, |keyed, (resource, quota)| {

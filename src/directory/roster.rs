@@ -69,13 +69,11 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Roster<S, Req> {
         }
     }
 
-    /// Applies all of `edits`, or none.
-    pub(super) fn apply(&mut self, edits: Vec<Edit<S>>) -> Result<(), ConfigError> {
-        self.check(&edits)?;
+    /// Applies `edits`, which have passed [`check`](Self::check).
+    pub(super) fn apply(&mut self, edits: Vec<Edit<S>>) {
         for edit in edits {
             self.apply_one(edit);
         }
-        Ok(())
     }
 
     pub(super) fn check(&self, edits: &[Edit<S>]) -> Result<(), ConfigError> {

@@ -148,7 +148,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
                     Err(error) => drop(done.send(Err(error))),
                 },
                 Some(Command::Shutdown(done)) => {
-                    self.edit(vec![Edit::RemoveAllBut(HashSet::new())]).ok();
+                    self.edit(vec![Edit::RemoveAllBut(HashSet::new())]);
                     (self.closed, self.source) = (true, None);
                     // No code of the user's may stand between here and a closed snapshot.
                     self.new_balance = Some(Arc::new(WeightedRandom::new()));
@@ -180,7 +180,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
         self.roster.check(&update.edits)?;
         let limiter = contain(|| update.limit_all.map(succeed))
             .ok_or_else(|| ConfigError::new("the quota of limit_all panicked"))?;
-        self.edit(update.edits)?;
+        self.edit(update.edits);
         self.limiter = limiter.unwrap_or(self.limiter.take());
         self.new_balance = update.balance.or(self.new_balance.take());
         if update.clears_routers {
@@ -197,10 +197,9 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
         Ok(())
     }
 
-    fn edit(&mut self, edits: Vec<Edit<S>>) -> Result<(), ConfigError> {
-        self.roster.apply(edits)?;
+    fn edit(&mut self, edits: Vec<Edit<S>>) {
+        self.roster.apply(edits);
         self.changed = true;
-        Ok(())
     }
 
     fn drain_source(&mut self, cx: &mut Context<'_>) {
@@ -220,9 +219,13 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Directory<S, Req> {
             let next = contain(|| pin!(unconstrained(poll_fn(|cx| source.poll_next(cx)))).poll(cx));
             let outcome = match next {
                 Some(Poll::Pending) => return,
-                Some(Poll::Ready(Some(edits))) => {
-                    edits.and_then(|edits| self.edit(edits).map_err(|error| error.to_string()))
-                }
+                Some(Poll::Ready(Some(edits))) => edits.and_then(|edits| {
+                    self.roster
+                        .check(&edits)
+                        .map_err(|error| error.to_string())?;
+                    self.edit(edits);
+                    Ok(())
+                }),
                 Some(Poll::Ready(None)) => return self.end_source(),
                 None => {
                     self.end_source();

@@ -130,13 +130,15 @@ impl<S, Req> Update<S, Req> {
     /// Changes the quota of each provider that has none of its own, with no free burst.
     /// Several in one update all apply.
     pub fn limit_each(mut self, quota: impl Quota) -> Self {
-        self.limit_each = Some(Some(stacked(self.limit_each.flatten(), quota)));
+        let earlier = self.limit_each.flatten().into_iter();
+        self.limit_each = Some(AnyQuota::all(earlier.chain([AnyQuota::new(quota)])));
         self
     }
 
     /// Changes the quota of the whole cluster, with no free burst. Several in one update all apply.
     pub fn limit_all(mut self, quota: impl Quota) -> Self {
-        self.limit_all = Some(Some(stacked(self.limit_all.flatten(), quota)));
+        let earlier = self.limit_all.flatten().into_iter();
+        self.limit_all = Some(AnyQuota::all(earlier.chain([AnyQuota::new(quota)])));
         self
     }
 
@@ -178,13 +180,6 @@ impl<S, Req> Update<S, Req> {
         self.balance
             .as_ref()
             .map_or(Ok(()), |strategy| strategy.validate())
-    }
-}
-
-fn stacked(earlier: Option<AnyQuota>, quota: impl Quota) -> AnyQuota {
-    match earlier {
-        Some(earlier) => AnyQuota::new(earlier.and(quota)),
-        None => AnyQuota::new(quota),
     }
 }
 

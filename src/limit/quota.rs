@@ -90,6 +90,11 @@ impl AnyQuota {
         }
     }
 
+    /// One quota that is all of `quotas`; `None` if there are none.
+    pub(crate) fn all(quotas: impl Iterator<Item = Self>) -> Option<Self> {
+        quotas.reduce(|first, second| Self::new(first.and(second)))
+    }
+
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

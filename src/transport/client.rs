@@ -18,7 +18,7 @@ use super::error::TransportError;
 use super::outcome::classify;
 use super::settings::{Check, Providers, Transport};
 use crate::cluster::{Builder, Cluster, Completion, Direct, Failover, Handle, ResponseFuture};
-use crate::directory::{Edit, Source, Update};
+use crate::directory::{Edit, Update};
 use crate::error::{ConfigError, Error, ensure};
 use crate::provider::{Description, InFlight};
 
@@ -146,14 +146,15 @@ impl Builder<Connection, Request> {
             None => builder,
         };
         #[cfg(feature = "dns")]
-        let name = name.or_else(|| Some(providers.dns()?.service_name()));
-        let options = options.finish(name)?;
-        let source: Option<Source<Connection>> = None;
-        #[cfg(feature = "dns")]
-        let source = source.or(providers
-            .dns()
-            .map(|dns| dns.source(&options))
-            .transpose()?);
+        let (options, source) = {
+            let dns = providers.dns();
+            let options =
+                options.finish(name.or_else(|| dns.as_ref().map(super::Dns::service_name)))?;
+            let source = dns.map(|dns| dns.source(&options)).transpose()?;
+            (options, source)
+        };
+        #[cfg(not(feature = "dns"))]
+        let (options, source) = (options.finish(name)?, None);
         let cluster = match providers {
             Providers::List(list) => {
                 list.iter().try_for_each(|provider| options.vet(provider))?;
@@ -190,7 +191,7 @@ fn configured(
     builder: Builder<Connection, Request, Streaming>,
     config: crate::config::Config,
     options: Arc<Options>,
-    source: Option<Source<Connection>>,
+    source: Option<crate::directory::Source<Connection>>,
 ) -> Result<HttpClient, ConfigError> {
     ensure!(
         config.dns().is_none() || source.is_some(),

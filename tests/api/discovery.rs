@@ -321,11 +321,7 @@ async fn a_provider_can_be_declared_down_and_paused() {
     sleep(secs(2)).await;
     assert_eq!(in_turn(&cluster, 10).await.of("b"), 10);
     sleep(secs(2)).await;
-    cluster
-        .handle()
-        .apply(Update::new().set_down("b", true))
-        .await
-        .unwrap();
+    set_down(&cluster, "b").await;
     assert_eq!(in_turn(&cluster, 10).await.of("a"), 10);
     assert_eq!(status(&cluster, "b").state, ProviderState::Down);
 }

@@ -52,11 +52,7 @@ async fn a_strategy_cannot_take_a_call_out_of_its_route_or_to_a_provider_that_is
             .balance(strategy)
             .list(providers)
             .unwrap();
-        cluster
-            .handle()
-            .apply(Update::new().set_down("b", true))
-            .await
-            .unwrap();
+        set_down(&cluster, "b").await;
         assert_eq!(repeated(&cluster, job(), 2).await.of("c"), 2, "{pick:?}");
     }
 }
@@ -169,11 +165,7 @@ async fn a_turn_is_forecast_without_the_providers_that_cannot_serve_it() {
     let cluster = builder()
         .list([sized(&a, 10, 2), sized(&b, 1000, 1), sized(&c, 1000, 2)])
         .unwrap();
-    cluster
-        .handle()
-        .apply(Update::new().set_down("c", true))
-        .await
-        .unwrap();
+    set_down(&cluster, "c").await;
     let _line: Vec<_> = (0..700).map(|_| call(&cluster, job())).collect();
     assert_eq!(
         timed(call(&cluster, costing(3))).await,
@@ -251,11 +243,7 @@ async fn a_refusal_counts_on_the_probe_of_an_ejected_provider_unless_that_is_dow
             retry_after: secs(10)
         })
     );
-    cluster
-        .handle()
-        .apply(Update::new().set_down("a", true))
-        .await
-        .unwrap();
+    set_down(&cluster, "a").await;
     assert_eq!(call(&cluster, job()).await, Err(Error::Busy));
 }
 

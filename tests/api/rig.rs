@@ -409,6 +409,11 @@ pub fn status(cluster: &Cluster, name: &str) -> ProviderStatus {
     cluster.status().provider(name).unwrap().clone()
 }
 
+pub async fn set_down(cluster: &Cluster, name: &str) {
+    let update = tower_cluster::Update::new().set_down(name, true);
+    cluster.handle().apply(update).await.unwrap();
+}
+
 pub fn in_flight(cluster: &Cluster) -> usize {
     cluster
         .status()

@@ -132,7 +132,7 @@ impl Points {
     }
 
     #[inline(always)]
-    fn nearest_reading<const SLOTS: usize>(&self, probes: Probes) -> u64 {
+    fn nearest_reading<const SLOTS: usize>(&self, mut probes: Probes) -> u64 {
         let nearest = |position| {
             let probe = point(position, 0);
             let start = self.arc_of(probe);
@@ -146,7 +146,6 @@ impl Points {
                 _ => self.nearest_by_walking(position),
             }
         };
-        let mut probes = probes;
         let mut next = || probes.next().map_or(u64::MAX, nearest);
         // The default three are spelt out, so that they run side by side.
         let least = next().min(next()).min(next());

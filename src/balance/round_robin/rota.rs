@@ -36,6 +36,7 @@ impl Rota {
     pub(super) fn enlist(accounts: &mut [Account], candidates: &Candidates<'_>) -> Option<Self> {
         let subset = candidates.subset();
         let (room, mut weights) = (subset.len() / MEMBERS_PER_WEIGHT, BTreeSet::new());
+        // Before the set allocates, since a small fleet comes here again and again.
         if room == 0 {
             return None;
         }

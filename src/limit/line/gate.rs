@@ -7,7 +7,6 @@ use super::Line;
 use crate::error::{Error, Refusal};
 use crate::limit::demand::Demand;
 use crate::limit::limiter::{Ask, Denial, Limiter, Wait};
-
 use crate::random::mix;
 use crate::time::{Clock, Time};
 
