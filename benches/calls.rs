@@ -16,6 +16,7 @@ use tower::discover::ServiceList;
 use tower::limit::{RateLimit, rate::Rate};
 use tower::load::{CompleteOnResponse, PeakEwma, PendingRequests};
 use tower::retry::budget::{Budget, TpsBudget};
+use tower::util::BoxCloneService;
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 use tower_cluster::balance::{ConsistentHash, LeastActive, WeightedRandom};
 use tower_cluster::limit::TokenBucket;
@@ -25,7 +26,6 @@ use tower_cluster::{Builder, Cluster, Description, Failover, ProviderService};
 const SIZES: [usize; 2] = [10, 1000];
 /// Calls a second for each provider: a limit that is checked and never reached.
 const RATE: u32 = 1_000_000_000;
-const TASKS: u64 = 64;
 
 /// Answers at once.
 #[derive(Clone)]
@@ -189,58 +189,109 @@ fn busy(criterion: &mut Criterion) {
         });
         time::<_, u64>(&mut group, "tower", size, held, || tower_pending(size));
     }
+    group.finish();
+    let mut group = criterion.benchmark_group("call_default_busy");
+    for size in SIZES {
+        let held = size * 5 / 2;
+        time::<_, u64>(&mut group, "ours", size, held, || {
+            ours(Cluster::builder(), Echo, size)
+        });
+        time::<_, u64>(&mut group, "tower", size, held, || {
+            tower_peak_ewma(Echo, size)
+        });
+    }
 }
 
-fn time_shared<S>(
+/// Times `tasks` callers on two threads, each of which clones the service for every call.
+fn time_shared<S, Req: From<u64> + Send>(
     group: &mut BenchmarkGroup<'_, WallTime>,
     runtime: &Runtime,
     who: &str,
-    size: usize,
+    (size, tasks): (usize, u64),
     service: S,
 ) where
-    S: Service<u64, Error: std::fmt::Debug, Future: Send> + Clone + Send + 'static,
+    S: Service<Req, Error: std::fmt::Debug, Future: Send> + Clone + Send + 'static,
 {
     group.bench_function(BenchmarkId::new(who, size), |bencher| {
         bencher.iter_custom(|calls| {
-            let (start, each) = (Instant::now(), calls.div_ceil(TASKS));
+            let (start, each) = (Instant::now(), calls.div_ceil(tasks));
             let caller = |_| {
                 let service = service.clone();
                 runtime.spawn(async move {
                     for request in 0..each {
                         let mut clone = service.clone();
-                        let reply = clone.ready().await.unwrap().call(black_box(request));
+                        let reply = clone.ready().await.unwrap().call(black_box(request).into());
                         black_box(reply.await.unwrap());
                     }
                 })
             };
             runtime
-                .block_on(futures_util::future::try_join_all((0..TASKS).map(caller)))
+                .block_on(futures_util::future::try_join_all((0..tasks).map(caller)))
                 .unwrap();
             start
                 .elapsed()
-                .mul_f64(calls as f64 / (each * TASKS) as f64)
+                .mul_f64(calls as f64 / (each * tasks) as f64)
         });
     });
 }
 
+fn two_threads() -> Runtime {
+    let mut runtime = runtime::Builder::new_multi_thread();
+    runtime.worker_threads(2).enable_time().build().unwrap()
+}
+
 fn shared(criterion: &mut Criterion) {
-    let runtime = runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .enable_time()
-        .build()
-        .unwrap();
+    let runtime = two_threads();
     let _inside = runtime.enter();
     let mut group = criterion.benchmark_group("call_shared");
     for size in SIZES {
         let cluster = ours(Cluster::builder().balance(LeastActive::new()), Echo, size);
-        time_shared(&mut group, &runtime, "ours", size, cluster);
-        time_shared(
+        time_shared::<_, u64>(&mut group, &runtime, "ours", (size, 64), cluster);
+        time_shared::<_, u64>(
             &mut group,
             &runtime,
             "tower",
-            size,
+            (size, 64),
             Buffer::new(tower_pending(size), 1024),
         );
+    }
+}
+
+/// A request of 200 bytes.
+struct Payload([u64; 25]);
+
+impl From<u64> for Payload {
+    fn from(number: u64) -> Self {
+        Self([number; 25])
+    }
+}
+
+fn with_timeout(criterion: &mut Criterion) {
+    let runtime = two_threads();
+    let _inside = runtime.enter();
+    let provider = BoxCloneService::new(tower::service_fn(async |request: Payload| {
+        tokio::task::yield_now().await;
+        Ok::<_, Infallible>(request.0[0])
+    }));
+    let (mut group, timeout) = (
+        criterion.benchmark_group("call_timeout"),
+        Duration::from_secs(10),
+    );
+    for size in [7, 300] {
+        let providers = (0..size).map(|index| {
+            let weight = [100, 200, 50][index % 3];
+            let description = Description::new(format!("provider-{index}")).weight(weight);
+            (description, provider.clone())
+        });
+        let cluster = Cluster::builder()
+            .limit_each(TokenBucket::per_second(RATE))
+            .timeout(timeout)
+            .list(providers)
+            .unwrap();
+        time_shared::<_, Payload>(&mut group, &runtime, "ours", (size, 800), cluster);
+        let buffer = Buffer::new(tower_peak_ewma(provider.clone(), size), 1024);
+        let stack = ServiceBuilder::new().timeout(timeout).service(buffer);
+        time_shared::<_, Payload>(&mut group, &runtime, "tower", (size, 800), stack);
     }
 }
 
@@ -339,6 +390,6 @@ fn full(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = idle, busy, shared, routed, full
+    targets = idle, busy, shared, with_timeout, routed, full
 }
 criterion_main!(benches);
