@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
-use std::sync::Arc;
+
+use crate::tagged::Tagged;
 
 /// What a request is hashed or limited by: some bytes, or nothing.
 ///
@@ -37,7 +38,7 @@ enum Repr<'a> {
 }
 
 /// A user's function that finds the key of a request.
-pub(crate) type KeyFn<Req> = Arc<dyn Fn(&Req) -> Key<'_> + Send + Sync>;
+pub(crate) type KeyFn<Req> = Tagged<dyn Fn(&Req) -> Key<'_> + Send + Sync>;
 
 impl Key<'_> {
     /// No key.

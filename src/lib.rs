@@ -32,7 +32,9 @@
 //! | To | See |
 //! |---|---|
 //! | Call HTTP or gRPC servers | The module `transport`, with the feature `http` or `grpc` |
-//! | Follow a registry, or change providers | [`Builder::discover`], [`Handle`] |
+//! | Give a method its own timeout, retries or limits | [`Builder::for_methods`], [`CallPolicy`] |
+//! | Change providers or settings while calls run | [`Handle`], [`Update`] |
+//! | Follow a registry | [`discovery::Resolver`], [`Builder::discover`] |
 //! | Retry or hedge | [`Failover`] |
 //! | Limit a server, or anything else | [`limit::LimitLayer`], [`limit::Throttle`] |
 //! | Shard without a cluster | [`balance::Ring`] |
@@ -44,7 +46,7 @@ pub mod balance;
 mod cluster;
 #[cfg(feature = "config")]
 pub mod config;
-mod directory;
+pub mod discovery;
 mod error;
 pub mod health;
 mod key;
@@ -58,22 +60,29 @@ pub mod limit;
     feature = "tls"
 ))]
 pub mod manual;
+mod policy;
 mod provider;
+mod queue;
 mod random;
+mod report;
 pub mod route;
 mod sync;
+mod tagged;
 mod time;
 mod trace;
 #[cfg(feature = "http")]
 pub mod transport;
 
 pub use self::cluster::{
-    Attempt, Builder, Cluster, Completion, Delivery, Direct, FailBack, FailBackService, Failover,
-    Handle, Hedge, OnResponse, ProviderState, ProviderStatus, ResponseFuture, Status,
+    Attempt, Builder, Cluster, Completion, Delivery, Direct, FailBack, FailBackService, Handle,
+    OnResponse, ProviderState, ProviderStatus, ResponseFuture, Status,
 };
-pub use self::directory::{ProviderService, Update};
-pub use self::error::{ConfigError, Error, Refusal};
-pub use self::health::Outcome;
+pub use self::discovery::Update;
+pub use self::error::{ConfigError, ConfigErrorKind, Error, Refusal, UpdateError};
 pub use self::key::Key;
-pub use self::provider::{Description, DownSwitch, InFlight, Percentiles, Provider, Subset};
+pub use self::policy::{CallOptions, CallPolicy, Failover, Hedge};
+pub use self::provider::{
+    Description, DownSwitch, InFlight, Percentiles, Provider, ProviderService, Subset,
+};
+pub use self::report::{CallReport, Outcome};
 pub use self::time::{Clock, Time};

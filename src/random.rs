@@ -2,12 +2,11 @@
 
 use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Mutex;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 
 thread_local! {
     static THREAD: RefCell<SmallRng> =

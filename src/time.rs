@@ -85,14 +85,7 @@ impl Clock {
     #[inline]
     pub fn now(&self) -> Time {
         Time(match &self.0 {
-            Source::Tokio(origin) => {
-                // `elapsed` reaches the same subtraction through one more call that is not inlined.
-                let elapsed = tokio::time::Instant::now()
-                    .into_std()
-                    .duration_since(*origin);
-                (elapsed.as_secs().wrapping_mul(1_000_000_000))
-                    .wrapping_add(elapsed.subsec_nanos().into())
-            }
+            Source::Tokio(origin) => nanos(tokio::time::Instant::now().into_std() - *origin),
             #[cfg(feature = "quanta")]
             Source::Quanta(clock, origin) => clock.delta_as_nanos(*origin, clock.raw()),
         })

@@ -1,8 +1,9 @@
 //! The providers that one call may go to.
 
+use std::any::Any;
 use std::fmt;
 
-use crate::provider::{Provider, Subset, WARM};
+use crate::provider::{FleetContext, Provider, Subset, WARM};
 use crate::random::{Random, below};
 use crate::time::Time;
 
@@ -11,21 +12,48 @@ const DRAWS: usize = 4;
 const MEMBERS_PER_DRAW: usize = 8;
 
 /// The providers that routing allows, that are up, and that this call has not yet tried.
+///
+/// To unit-test a strategy, get some from a [`TestFleet`](super::TestFleet).
 #[derive(Clone, Copy)]
 pub struct Candidates<'a> {
     pub(crate) fleet: &'a [Provider],
     pub(crate) subset: &'a Subset,
     pub(crate) now: Time,
     pub(crate) random: &'a Random,
-    /// A further test, for the rare call whose first pick did not work out.
-    pub(crate) filter: Option<&'a dyn Fn(usize) -> bool>,
-    /// Breakers that reopen by this time count as closed.
-    pub(crate) ejected_until: Time,
-    /// Whether nobody is ejected or warming up. Finding that out for one provider takes a cache miss.
-    pub(crate) is_calm: bool,
+    /// Which of the cluster's strategies is picking.
+    pub(crate) strategy: usize,
+    /// A further test, and the candidates that it narrows.
+    pub(crate) filter: Option<(&'a dyn Fn(usize) -> bool, &'a Self)>,
+    /// The only indexes worth looking at, in ascending order, when those are known.
+    pub(crate) shortlist: Option<&'a [u32]>,
+    /// Whether ejected providers are candidates too.
+    pub(crate) allows_ejected: bool,
+    /// If nobody is ejected or in slow start, each draw is spared a cache miss.
+    pub(crate) has_ejected_or_cold: bool,
 }
 
 impl<'a> Candidates<'a> {
+    #[inline]
+    pub(crate) fn new(
+        fleet: &'a [Provider],
+        subset: &'a Subset,
+        context: &FleetContext,
+        random: &'a Random,
+        now: Time,
+    ) -> Self {
+        Self {
+            fleet,
+            subset,
+            now,
+            random,
+            strategy: 0,
+            filter: None,
+            shortlist: None,
+            allows_ejected: false,
+            has_ejected_or_cold: context.has_ejected_or_cold(now),
+        }
+    }
+
     /// Every provider of the cluster, sorted by name. Indexes refer to this.
     #[inline]
     pub fn fleet(&self) -> &'a [Provider] {
@@ -53,20 +81,53 @@ impl<'a> Candidates<'a> {
     /// Whether the provider at `index` is a candidate.
     #[inline]
     pub fn contains(&self, index: usize) -> bool {
-        self.subset.contains(index) && self.admits(index)
+        let is_listed = |list: &[u32]| list.binary_search(&(index as u32)).is_ok();
+        self.subset.contains(index) && self.shortlist.is_none_or(is_listed) && self.admits(index)
     }
 
     /// The candidates, in ascending order.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = usize> + Clone {
-        self.subset.iter().filter(|&index| self.admits(index))
+        let members = self.shortlist.unwrap_or(self.subset.members()).iter();
+        (members.map(|&index| index as usize)).filter(|&index| self.admits(index))
+    }
+
+    /// Those of the candidates that pass `test`, for a strategy that wraps another.
+    #[inline]
+    pub fn filter<'b>(&'b self, test: &'b impl Fn(usize) -> bool) -> Candidates<'b> {
+        Candidates {
+            filter: Some((test, self)),
+            ..*self
+        }
+    }
+
+    /// Whether some providers that are up are left out, as on a retry or after a busy first pick.
+    /// Each draw may then have to ask many limiters.
+    #[inline]
+    pub fn is_filtered(&self) -> bool {
+        self.filter.is_some() || self.shortlist.is_some()
+    }
+
+    /// Every provider of the subset that is up, whether or not this call could use it.
+    pub fn unfiltered(&self) -> Self {
+        Self {
+            filter: None,
+            shortlist: None,
+            ..*self
+        }
+    }
+
+    /// The strategy's own table of type `T` for this subset. It is made on first use, and dropped
+    /// when the fleet or the policy changes.
+    pub fn table<T: Any + Send + Sync>(&self, make: impl Fn() -> T) -> &'a T {
+        self.subset.table(self.strategy, make)
     }
 
     /// One candidate at random, by weight and warmth. It takes O(1) while most providers are up.
-    #[inline(always)]
+    #[inline]
     pub fn draw(&self) -> Option<usize> {
         let index = self.subset.draw(self.random())?;
-        if self.admits(index) && self.warmth(index) == WARM {
+        if self.shortlist.is_none() && self.admits(index) && self.warmth(index) == WARM {
             Some(index)
         } else {
             self.redraw(index)
@@ -75,6 +136,9 @@ impl<'a> Candidates<'a> {
 
     #[cold]
     fn redraw(&self, mut index: usize) -> Option<usize> {
+        if self.shortlist.is_some() {
+            return self.draw_among(self.iter());
+        }
         // Measuring against the warmest keeps a fleet that is cold all over from rejecting every draw.
         let warmest = self
             .subset
@@ -122,22 +186,24 @@ impl<'a> Candidates<'a> {
 
     #[inline]
     fn warmth(&self, index: usize) -> u32 {
-        if self.is_calm {
-            WARM
-        } else {
-            self.fleet[index].vitals().warmth.at(self.now)
+        match self.has_ejected_or_cold {
+            true => self.fleet[index].state.slow_start.at(self.now),
+            false => WARM,
         }
     }
 
+    /// [`contains`](Self::contains), for an index that is known to be listed.
     #[inline]
-    pub(crate) fn admits(&self, index: usize) -> bool {
-        let provider = &self.fleet[index];
-        let is_up = if self.is_calm {
-            provider.presence.is_present()
-        } else {
-            provider.is_up(self.ejected_until)
-        };
-        is_up && self.filter.is_none_or(|passes| passes(index))
+    fn admits(&self, index: usize) -> bool {
+        let state = &self.fleet[index].state;
+        let may_be_ejected = self.has_ejected_or_cold && !self.allows_ejected;
+        !state.availability.is_down()
+            && !(may_be_ejected && state.circuit.admits_at() > self.now)
+            && (self.filter.is_none() || self.passes_filters(index))
+    }
+
+    fn passes_filters(&self, index: usize) -> bool {
+        (self.filter).is_none_or(|(test, wider)| wider.passes_filters(index) && test(index))
     }
 }
 

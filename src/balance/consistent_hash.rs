@@ -1,4 +1,7 @@
-//! Calls with the same key go to the same provider.
+//! Consistent hashing: calls with the same key go to the same provider.
+//!
+//! The option `bounded_load` is Consistent Hashing with Bounded Loads (Mirrokni, Thorup and
+//! Zadimoghaddam), with each provider's bound scaled by its weight.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,6 +13,7 @@ use super::{Candidates, LoadBalance, Pick};
 use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
 use crate::provider::{Provider, Subset};
+use crate::tagged::Tagged;
 
 /// A routed set under one in this many of the fleet's weight gets a ring of its own, to save long walks.
 const SPARSE: u64 = 16;
@@ -43,7 +47,7 @@ impl<Req> ConsistentHash<Req> {
     /// Hashes each request by `key`.
     pub fn new(key: impl Fn(&Req) -> Key<'_> + Send + Sync + 'static) -> Self {
         Self {
-            key: Arc::new(key),
+            key: Tagged::new(Arc::new(key)),
             ring: Ring::empty(RingLayout::new()),
             spill: false,
             load_factor: None,
@@ -82,11 +86,15 @@ impl<Req> ConsistentHash<Req> {
         test: impl Fn(usize) -> bool,
     ) -> Option<usize> {
         // Without this look, a key with nowhere to go would walk the whole ring.
-        candidates.draw()?;
+        let any = candidates.draw()?;
+        // So would one that has a single provider to go to, as when a slot has just been freed.
+        if candidates.is_filtered() && candidates.iter().nth(1).is_none() {
+            return test(any).then_some(any);
+        }
         let own = self
             .is_sparse(candidates.subset())
             .then(|| self.table(candidates));
-        match own.flatten().and_then(|table| table.ring.as_ref()) {
+        match own.and_then(|table| table.ring.as_ref()) {
             Some((ring, indexes)) => ring.find(key, |at| test(indexes[at])).map(|at| indexes[at]),
             None => self.ring.find(key, test),
         }
@@ -96,9 +104,9 @@ impl<Req> ConsistentHash<Req> {
         subset.weight() * SPARSE < self.fleet_weight
     }
 
-    fn table<'a>(&self, candidates: &Candidates<'a>) -> Option<&'a Table> {
+    fn table<'a>(&self, candidates: &Candidates<'a>) -> &'a Table {
         let (fleet, subset) = (candidates.fleet(), candidates.subset());
-        subset.table(|| {
+        candidates.table(|| {
             let has_ring = self.is_sparse(subset)
                 && self.in_own_rings.fetch_add(subset.len(), Relaxed) < fleet.len() * OWN_RINGS;
             let ring = has_ring.then(|| {
@@ -117,7 +125,7 @@ impl<Req> ConsistentHash<Req> {
     }
 
     fn bounded_owner(&self, key: &[u8], candidates: &Candidates<'_>, factor: f64) -> Option<usize> {
-        let (fleet, table) = (candidates.fleet(), self.table(candidates)?);
+        let (fleet, table) = (candidates.fleet(), self.table(candidates));
         let fair = factor * (table.load(fleet, candidates.subset()) + 1) as f64
             / candidates.subset().weight() as f64;
         let has_room = |index: usize| {
@@ -158,7 +166,7 @@ impl<Req: 'static> LoadBalance<Req> for ConsistentHash<Req> {
 
     fn prepare(&self, fleet: &[Provider]) -> Option<Arc<dyn LoadBalance<Req>>> {
         Some(Arc::new(Self {
-            key: Arc::clone(&self.key),
+            key: self.key.clone(),
             ring: self.ring.with_sorted(fleet.iter().map(member)),
             fleet_weight: fleet
                 .iter()
@@ -190,7 +198,7 @@ impl<Req> fmt::Debug for ConsistentHash<Req> {
 }
 
 fn member(provider: &Provider) -> (Arc<str>, u32) {
-    (Arc::clone(&provider.vitals().name), provider.weight())
+    (Arc::clone(&provider.description().name), provider.weight())
 }
 
 /// What is kept for one routed set.

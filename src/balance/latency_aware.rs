@@ -1,4 +1,8 @@
-//! The default strategy: by weight, unless another provider would clearly answer sooner.
+//! The default strategy: the power of d choices, by calls in flight times EWMA latency.
+//!
+//! It is a relative of Finagle's and tower's peak EWMA, with three differences. Providers are drawn by
+//! weight. A first draw that is idle and as quick as the fleet is kept, so an idle fleet costs one draw.
+//! And up to 20 are drawn, since two are both slow too often when much of the fleet is.
 
 use super::least_active::validate_sample;
 use super::{Candidates, LoadBalance, Pick};
@@ -58,20 +62,20 @@ impl LatencyAware {
 
     /// Whether no other provider is likely to be clearly better.
     #[inline]
-    fn is_good_enough(&self, standing: Standing) -> bool {
-        standing.in_flight == 0.0 && standing.latency <= standing.typical * self.tolerance
+    fn is_good_enough(&self, load: Load) -> bool {
+        load.in_flight == 0.0 && load.latency <= load.typical * self.tolerance
     }
 
     #[inline(never)]
     fn best_of(
         &self,
         rivals: impl Iterator<Item = usize>,
-        (drawn, first): (usize, Standing),
+        (drawn, first): (usize, Load),
         candidates: &Candidates<'_>,
     ) -> usize {
         let mut best = (drawn, first);
         for index in rivals {
-            let rival = Standing::of(&candidates.fleet()[index], candidates.now());
+            let rival = Load::of(&candidates.fleet()[index], candidates.now());
             if self.prefers(rival, best.1) && candidates.may_replace(drawn, index) {
                 best = (index, rival);
                 if self.sample.is_some()
@@ -87,11 +91,11 @@ impl LatencyAware {
 
     /// Whether `rival` should take the call from `best`.
     #[inline]
-    fn prefers(&self, rival: Standing, best: Standing) -> bool {
+    fn prefers(&self, rival: Load, best: Load) -> bool {
         // A provider of twice the weight is meant to carry twice the calls.
         let unit = rival.weight.min(best.weight);
-        let load = |of: Standing, other: Standing| (of.weight + of.in_flight * unit) * other.weight;
-        let slower = |of: Standing, other: Standing| of.latency.max(other.latency * self.tolerance);
+        let load = |of: Load, other: Load| (of.weight + of.in_flight * unit) * other.weight;
+        let slower = |of: Load, other: Load| of.latency.max(other.latency * self.tolerance);
         let margin = if self.sample.is_some() && rival.weight != best.weight {
             MARGIN
         } else {
@@ -113,19 +117,18 @@ impl<Req> LoadBalance<Req> for LatencyAware {
     fn pick(&self, _: &Req, candidates: &Candidates<'_>) -> Option<Pick> {
         let (fleet, now) = (candidates.fleet(), candidates.now());
         let drawn = candidates.draw()?;
-        let vitals = fleet[drawn].vitals();
         let is_plainly_good = self.sample.is_some()
             && fleet[drawn].in_flight() == 0
-            && vitals.is_sound(self.tolerance);
+            && fleet[drawn].state.is_as_good_as_fleet(self.tolerance);
         // Only a call can clear an ejected provider's bad record.
-        if is_plainly_good || vitals.circuit.is_open() {
+        if is_plainly_good || fleet[drawn].is_ejected() {
             return Some(Pick::Prefer(drawn));
         }
-        let first = Standing::of(&fleet[drawn], now);
+        let first = Load::of(&fleet[drawn], now);
         let best = match self.sample {
             Some(_) if self.is_good_enough(first) => drawn,
             Some(sample) => {
-                let sample = if candidates.filter.is_some() {
+                let sample = if candidates.is_filtered() {
                     sample.min(FILTERED_SAMPLE)
                 } else {
                     sample
@@ -155,17 +158,17 @@ impl<Req> LoadBalance<Req> for LatencyAware {
 }
 
 #[derive(Clone, Copy)]
-struct Standing {
+struct Load {
     weight: f32,
     in_flight: f32,
     latency: f32,
     typical: f32,
 }
 
-impl Standing {
+impl Load {
     #[inline]
     fn of(provider: &Provider, now: Time) -> Self {
-        let recent = provider.vitals().recent(now);
+        let recent = provider.state.recent(now);
         let (latency, typical) = (
             recent.nanos + NEGLIGIBLE_NANOS,
             recent.typical + NEGLIGIBLE_NANOS,

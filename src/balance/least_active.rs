@@ -1,4 +1,5 @@
-//! The provider with the fewest calls in flight.
+//! Least-active, or least outstanding requests: the provider with the fewest calls in flight. With a
+//! sample, it is the power of d choices.
 
 use super::{Candidates, LoadBalance, Pick};
 use crate::error::{ConfigError, ensure};
@@ -76,9 +77,9 @@ pub(super) fn validate_sample(providers: usize) -> Result<(), ConfigError> {
 /// fair draw among the least active.
 fn scan(candidates: &Candidates<'_>, drawn: usize, mut best: usize, to_beat: usize) -> usize {
     let (mut fewest, mut tied_weight) = (to_beat - 1, 0);
-    for index in candidates.subset().iter() {
+    for index in candidates.iter() {
         let active = candidates.fleet()[index].in_flight();
-        if active > fewest || !candidates.may_replace(drawn, index) || !candidates.admits(index) {
+        if active > fewest || !candidates.may_replace(drawn, index) {
             continue;
         }
         let weight = candidates.effective_weight(index);

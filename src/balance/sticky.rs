@@ -1,13 +1,13 @@
-//! Staying with one provider until it fails.
+//! Sticky sessions, as in Dubbo: staying with one provider until it fails. It uses only the public API.
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::{Candidates, LoadBalance, Pick};
 use crate::error::ConfigError;
 use crate::provider::Provider;
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 
 /// Past this many routes, all of them choose afresh.
 const MAX_ROUTES: usize = 4096;
@@ -16,11 +16,11 @@ const MAX_ROUTES: usize = 4096;
 /// goes down. The inner strategy then chooses another. Each routed set has its own.
 pub struct Sticky<Req> {
     chooser: Arc<dyn LoadBalance<Req>>,
-    favourites: Mutex<HashMap<u64, Favourite>>,
+    choices: Mutex<HashMap<u64, Choice>>,
 }
 
 #[derive(Clone, Copy)]
-struct Favourite {
+struct Choice {
     index: usize,
     id: u64,
     /// Its count of failures when it was chosen.
@@ -32,7 +32,7 @@ impl<Req> Sticky<Req> {
     pub fn new(chooser: impl LoadBalance<Req> + 'static) -> Self {
         Self {
             chooser: Arc::new(chooser),
-            favourites: Mutex::default(),
+            choices: Mutex::default(),
         }
     }
 }
@@ -40,45 +40,41 @@ impl<Req> Sticky<Req> {
 impl<Req: 'static> LoadBalance<Req> for Sticky<Req> {
     fn pick(&self, request: &Req, candidates: &Candidates<'_>) -> Option<Pick> {
         let (fleet, route) = (candidates.fleet(), candidates.subset().id());
-        let mut favourites = self.favourites.locked();
+        let current = self.choices.locked().get(&route).copied();
         let choose = |candidates: &Candidates<'_>| self.chooser.pick(request, candidates);
-        let pick = match favourites.get(&route) {
-            Some(&Favourite { index, failed, .. }) if fleet[index].failed() != failed => {
-                let others = |other| other != index && candidates.contains(other);
-                choose(&Candidates {
-                    filter: Some(&others),
-                    ..*candidates
-                })
-                .or_else(|| choose(candidates))
+        let pick = match current {
+            Some(Choice { index, failed, .. }) if fleet[index].failed() != failed => {
+                choose(&candidates.filter(&|other| other != index)).or_else(|| choose(candidates))
             }
-            Some(&Favourite { index, .. }) if candidates.contains(index) => {
+            Some(Choice { index, .. }) if candidates.contains(index) => {
                 return Some(Pick::Only(index));
             }
             // It has done nothing wrong: this call is a hedge or a retry, and moves no other.
-            Some(&Favourite { index, .. })
+            Some(Choice { index, .. })
                 if candidates.subset().contains(index) && fleet[index].is_up(candidates.now()) =>
             {
                 return choose(candidates);
             }
             _ => choose(candidates),
         };
-        let (Pick::Prefer(index) | Pick::Only(index)) = pick?;
+        let index = pick?.index();
         let provider = fleet.get(index)?;
-        if favourites.len() >= MAX_ROUTES {
-            favourites.clear();
+        let mut choices = self.choices.locked();
+        if choices.len() >= MAX_ROUTES {
+            choices.clear();
         }
         let (id, failed) = (provider.id(), provider.failed());
-        favourites.insert(route, Favourite { index, id, failed });
+        choices.insert(route, Choice { index, id, failed });
         Some(Pick::Only(index))
     }
 
     fn prepare(&self, fleet: &[Provider]) -> Option<Arc<dyn LoadBalance<Req>>> {
         let indexes: HashMap<_, _> = fleet.iter().map(Provider::id).zip(0..).collect();
-        let mut favourites = self.favourites.locked().clone();
-        favourites.retain(|_, favourite| {
+        let mut choices = self.choices.locked().clone();
+        choices.retain(|_, choice| {
             indexes
-                .get(&favourite.id)
-                .map(|&index| favourite.index = index)
+                .get(&choice.id)
+                .map(|&index| choice.index = index)
                 .is_some()
         });
         Some(Arc::new(Self {
@@ -86,7 +82,7 @@ impl<Req: 'static> LoadBalance<Req> for Sticky<Req> {
                 .chooser
                 .prepare(fleet)
                 .unwrap_or_else(|| Arc::clone(&self.chooser)),
-            favourites: Mutex::new(favourites),
+            choices: Mutex::new(choices),
         }))
     }
 

@@ -1,4 +1,4 @@
-//! Random choice by weight.
+//! Weighted random choice, from the subset's alias table.
 
 use super::{Candidates, LoadBalance, Pick};
 

@@ -3,10 +3,10 @@
 use futures_util::future::join_all;
 
 use super::completion::Completion;
-use super::dispatch::Plan;
 use super::future::{Reply, ResponseFuture};
 use super::service::Cluster;
-use crate::directory::ProviderService;
+use crate::policy::CallOptions;
+use crate::provider::ProviderService;
 
 impl<S: ProviderService<Req>, Req: Clone, C: Completion<S::Response>> Cluster<S, Req, C> {
     /// Sends `request` at once to every provider that routing allows and that has weight, and gives
@@ -16,18 +16,15 @@ impl<S: ProviderService<Req>, Req: Clone, C: Completion<S::Response>> Cluster<S,
         &self,
         request: Req,
     ) -> impl Future<Output = Vec<(String, Reply<S, Req, C>)>> + use<S, Req, C> {
-        let (snapshot, plan) = (self.shared.board.snapshot.load(), Plan::first());
-        let routed: Vec<usize> = self.rehearse(&snapshot, &request, &plan, |chain, context| {
+        let (snapshot, options) = (self.state.snapshot.load(), &CallOptions::new());
+        let routed: Vec<usize> = self.dry_route(&snapshot, &request, |chain, context| {
             chain.route(&request, context).iter().collect()
         });
         join_all(routed.into_iter().map(|index| {
-            let provider = &snapshot.fleet[index];
-            let plan = Plan {
-                only: Some(provider.id()),
-                ..plan.clone()
-            };
+            let (provider, completion) = (&snapshot.fleet[index], self.completion.clone());
+            let only = Some(provider.id());
             let call =
-                ResponseFuture::start(&self.shared, request.clone(), plan, self.completion.clone());
+                ResponseFuture::start(&self.state, request.clone(), options, only, completion);
             let name = provider.name().to_owned();
             async move { (name, call.await) }
         }))

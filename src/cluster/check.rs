@@ -9,9 +9,9 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
-use crate::directory::{Board, ProviderService};
+use crate::discovery::SnapshotCell;
 use crate::error::Error;
-use crate::provider::{Absence, Endpoint, Miss, Provider};
+use crate::provider::{DownReason, Endpoint, NotReady, Provider, ProviderService};
 
 /// One lost packet should not take a provider out.
 const TRIES: usize = 2;
@@ -26,12 +26,12 @@ pub(super) struct Check<S, Req> {
 }
 
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Check<S, Req> {
-    pub(super) async fn run(self, board: Weak<Board<S, Req>>) {
+    pub(super) async fn run(self, number: usize, cell: Weak<SnapshotCell<S, Req>>) {
         let mut rounds = interval(self.every);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             rounds.tick().await;
-            let Some(snapshot) = board.upgrade().map(|board| board.snapshot.load_full()) else {
+            let Some(snapshot) = cell.upgrade().map(|cell| Arc::clone(&cell.load())) else {
                 return;
             };
             let providers =
@@ -45,7 +45,8 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Check<S, Req> {
                     });
             let providers: Vec<_> = providers.collect();
             drop(snapshot);
-            let checks = stream::iter(providers).map(|provider| self.examine(provider));
+            let checks = stream::iter(providers)
+                .map(|provider| self.examine(provider, DownReason::Check(number)));
             checks
                 .buffer_unordered(MAX_CHECKS_AT_ONCE)
                 .collect::<()>()
@@ -53,15 +54,15 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Check<S, Req> {
         }
     }
 
-    async fn examine(&self, direct: Direct<S, Req>) {
-        let presence = &direct.provider.presence;
+    async fn examine(&self, direct: Direct<S, Req>, reason: DownReason) {
+        let state = &direct.provider.state;
         for _ in 0..TRIES {
             let asked = AssertUnwindSafe(async { (self.ask)(direct.clone()).await }).catch_unwind();
             if let Ok(Ok(true)) = timeout(self.every, asked).await {
-                return presence.set_up(Absence::Check);
+                return state.set_up(reason);
             }
         }
-        presence.set_down(Absence::Check, Some("it failed its health check".into()));
+        state.set_down(reason, Some("it failed its health check"));
     }
 }
 
@@ -79,18 +80,17 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Direct<S, Req> {
 
     /// Calls its service once that is ready, even if it is down, past all limits and counters.
     pub async fn call(&self, request: Req) -> Result<S::Response, Error<S::Error>> {
-        let mut response = None;
-        loop {
-            match self.endpoint.ready(&mut false) {
-                Ok(ready) => {
-                    ready.send_uncounted(request, &mut response);
-                    break;
+        let response = loop {
+            {
+                let mut service = self.endpoint.lock();
+                match service.poll_ready() {
+                    Ok(()) => break service.call(request),
+                    Err(NotReady::Gone) => return Err(Error::NoProvider { cause: None }),
+                    Err(NotReady::Pending) => {}
                 }
-                Err(Miss::Down) => return Err(Error::NoProvider { cause: None }),
-                Err(Miss::Busy) => {}
             }
             sleep(READY_POLL).await;
-        }
+        };
         response
             .ok_or(Error::Panicked)?
             .await

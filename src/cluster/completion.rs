@@ -12,12 +12,6 @@ pub trait Completion<Response>: Clone {
 
     /// Takes over a call whose response has arrived.
     fn track(&self, call: InFlight, response: Response) -> Self::Output;
-
-    /// Spares the default completion the cost of moving the guard.
-    #[doc(hidden)]
-    fn track_in_place(&self, call: &mut InFlight, response: Response) -> Self::Output {
-        self.track(call.take(), response)
-    }
 }
 
 /// The default [`Completion`]: a call is over when its response arrives.
@@ -28,13 +22,8 @@ impl<Response> Completion<Response> for OnResponse {
     type Output = Response;
 
     #[inline]
-    fn track(&self, _: InFlight, response: Response) -> Response {
-        response
-    }
-
-    #[inline]
-    fn track_in_place(&self, call: &mut InFlight, response: Response) -> Response {
-        call.end();
+    fn track(&self, mut call: InFlight, response: Response) -> Response {
+        call.end_at_response();
         response
     }
 }

@@ -11,12 +11,12 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tower::Service;
 
-use super::failover::Predicate;
 use super::service::Cluster;
-use crate::directory::ProviderService;
 use crate::error::{ConfigError, Error, ensure, ensure_span};
-use crate::health::Outcome;
+use crate::provider::ProviderService;
+use crate::report::Outcome;
 
+type Predicate<Req> = Box<dyn Fn(&Req) -> bool + Send + Sync>;
 type Report<Req, E> = Box<dyn Fn(Req, Option<Error<E>>) + Send + Sync>;
 
 /// The settings of [`Cluster::fail_back`], for notifications and other calls whose reply nobody needs.
@@ -24,7 +24,7 @@ type Report<Req, E> = Box<dyn Fn(Req, Option<Error<E>>) + Send + Sync>;
 /// The queue is in memory, so it is lost if the process ends.
 pub struct FailBack<Req, E> {
     on_give_up: Report<Req, E>,
-    repeatable: Option<Predicate<Req>>,
+    repeatable: Vec<Predicate<Req>>,
     capacity: usize,
     retries: u32,
     interval: Duration,
@@ -36,7 +36,7 @@ impl<Req, E> FailBack<Req, E> {
     pub fn new(on_give_up: impl Fn(Req, Option<Error<E>>) + Send + Sync + 'static) -> Self {
         Self {
             on_give_up: Box::new(on_give_up),
-            repeatable: None,
+            repeatable: Vec::new(),
             capacity: 100,
             retries: 3,
             interval: Duration::from_secs(5),
@@ -44,9 +44,10 @@ impl<Req, E> FailBack<Req, E> {
     }
 
     /// Marks the calls that may run twice without harm. Others are queued only if never sent.
+    /// If it is called again, the calls that pass either test are marked.
     #[must_use]
     pub fn repeatable(mut self, test: impl Fn(&Req) -> bool + Send + Sync + 'static) -> Self {
-        self.repeatable = Some(Arc::new(test));
+        self.repeatable.push(Box::new(test));
         self
     }
 
@@ -70,9 +71,9 @@ impl<Req, E> FailBack<Req, E> {
         result: &Result<T, Error<E>>,
         outcome: Option<Outcome>,
     ) -> bool {
-        let is_repeatable = || self.repeatable.as_ref().is_some_and(|test| test(request));
+        let is_repeatable = || self.repeatable.iter().any(|test| test(request));
         match outcome {
-            // A call that timed out in line may have been sent in that very moment.
+            // A call that timed out in the queue may have been sent in that very moment.
             None if matches!(result, Err(Error::TimedOut)) => is_repeatable(),
             None => !matches!(result, Err(Error::Closed | Error::TooCostly)),
             Some(Outcome::NeverSent) => true,
@@ -172,7 +173,7 @@ impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> Service<Req
                 && let Ok(place) = Arc::clone(&this.room).try_acquire_owned()
             {
                 this.cluster
-                    .shared
+                    .state
                     .runtime
                     .spawn(this.clone().redeliver(request, place));
                 return Ok(Delivery::Queued);

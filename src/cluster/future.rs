@@ -1,4 +1,4 @@
-//! The future of a call.
+//! One call: its policy, its deadline, and the race between its attempts.
 
 use std::fmt;
 use std::pin::Pin;
@@ -6,27 +6,35 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tokio::time::Sleep;
 
-use super::attempts::Attempts;
+use super::attempt::{AttemptFuture, AttemptResult};
 use super::completion::{Completion, OnResponse};
-use super::dispatch::Plan;
-use super::flight::Flight;
-use super::shared::Shared;
-use crate::directory::ProviderService;
+use super::retry::RetryState;
+use super::state::{Blocked, CallState, ClusterState};
 use crate::error::Error;
-use crate::health::Outcome;
-use crate::limit::line::Blocked;
+use crate::health::RetryBudget;
+use crate::policy::CallOptions;
+use crate::provider::{InFlight, ProviderService};
+use crate::report::Outcome;
 use crate::sync::contain;
-use crate::time::Time;
+use crate::time::{Clock, Time};
 
 pin_project! {
     /// The future of a [`Cluster`](crate::Cluster). Dropping it cancels the call.
     pub struct ResponseFuture<S, Req, C = OnResponse> where S: ProviderService<Req> {
         #[pin]
-        flight: Flight<S, Req>,
-        // Boxed, so that calls with no timeout and no failover carry none of its bulk.
-        attempts: Option<Pin<Box<Attempts<S, Req>>>>,
+        attempts: Attempts<S, Req>,
         completion: C,
+    }
+}
+
+pin_project! {
+    #[project = Kind]
+    enum Attempts<S, Req> where S: ProviderService<Req> {
+        One { #[pin] attempt: AttemptFuture<S, Req> },
+        // Boxed, so that a call with no timeout and no failover carries none of its bulk.
+        Supervised { call: Option<Pin<Box<Supervisor<S, Req>>>> },
     }
 }
 
@@ -36,29 +44,57 @@ pub(super) type Reply<S, Req, C> = Result<
 >;
 
 impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S, Req, C> {
+    /// Makes the call's first attempt, on the provider `only` if that is given.
     #[inline]
     pub(super) fn start(
-        shared: &Arc<Shared<S, Req>>,
-        request: Req,
-        mut plan: Plan,
+        cluster: &Arc<ClusterState<S, Req>>,
+        mut request: Req,
+        options: &CallOptions,
+        only: Option<u64>,
         completion: C,
     ) -> Self {
-        let mut flight = Flight::new(shared);
-        let mut attempts = None;
-        plan.began = shared.clock.now();
-        let snapshot = shared.board.snapshot.load();
-        if shared.supervised {
-            attempts = contain(|| Attempts::start(shared, &snapshot, request, plan, &mut flight));
-            if attempts.is_none() {
-                flight.refuse(shared, Blocked::PANICKED, Time::ZERO);
+        let (now, snapshot) = (cluster.context.clock.now(), cluster.snapshot.load());
+        let start = || {
+            let policy = snapshot.policy.resolve(&request);
+            let timeout = options.timeout.unwrap_or_else(|| policy.timeout());
+            let own_timeouts = cluster.hooks.timeouts.iter().filter_map(|of| of(&request));
+            let mut call = CallState::new(now);
+            call.only = only;
+            call.deadline =
+                (own_timeouts.chain(timeout).min()).map_or(Time::NEVER, |span| now + span);
+            call.attempt_timeout =
+                (options.attempt_timeout).unwrap_or_else(|| policy.attempt_timeout());
+            if call.deadline <= now {
+                let error = Some(Error::TimedOut);
+                let attempt = AttemptFuture::Refused { error };
+                return Attempts::One { attempt };
             }
-        } else {
-            flight.launch(shared, &snapshot, request, &plan, plan.began, Time::NEVER);
-        }
-        // This atomic swap lets the flight's writes land, which the move below would otherwise stall on.
-        drop(snapshot);
+            let mut retry = None;
+            if policy.has_failover() && only.is_none() {
+                call.seed(&cluster.random);
+                retry = RetryState::new(cluster, &policy, options, &mut request);
+            }
+            let attempt = AttemptFuture::start(cluster, &snapshot, &policy, request, &call, now);
+            if retry.is_none() && call.attempt_deadline(now) == Time::NEVER {
+                return Attempts::One { attempt };
+            }
+            let call = Some(Box::pin(Supervisor {
+                first: Some(attempt),
+                later: Vec::new(),
+                timer: None,
+                timer_set_for: Time::NEVER,
+                clock: cluster.context.clock.clone(),
+                now,
+                call,
+                retry,
+                failure: None,
+            }));
+            Attempts::Supervised { call }
+        };
+        let attempts = contain(start).unwrap_or_else(|| Attempts::One {
+            attempt: AttemptFuture::refused(Blocked::for_good(Error::Panicked), cluster, now),
+        });
         Self {
-            flight,
             attempts,
             completion,
         }
@@ -70,25 +106,28 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<(Reply<S, Req, C>, Option<Outcome>)> {
-        let mut this = self.project();
-        let (result, outcome) = match this.attempts {
-            None => ready!(this.flight.as_mut().poll(cx)),
-            Some(attempts) => {
-                let landing = ready!(attempts.as_mut().poll(this.flight.as_mut(), cx));
+        let this = self.project();
+        let last = match this.attempts.project() {
+            Kind::One { attempt } => ready!(attempt.poll(cx)),
+            Kind::Supervised { call } => {
+                let supervisor = call.as_mut().expect("polled after completion");
+                let last = ready!(supervisor.as_mut().poll(cx));
                 // This cancels any attempts that lost.
-                *this.attempts = None;
-                landing
+                *call = None;
+                last
             }
         };
-        let call = this.flight.in_flight();
-        let reply = match result {
-            Ok(response) => Ok(this.completion.track_in_place(call, response)),
-            Err(error) => {
-                call.end();
+        let reply = match (last.result, last.in_flight) {
+            (Ok(response), Some(in_flight)) => Ok(this.completion.track(in_flight, response)),
+            (Ok(_), None) => unreachable!("a response comes with its guard"),
+            (Err(error), in_flight) => {
+                in_flight
+                    .into_iter()
+                    .for_each(|mut call| call.end_at_response());
                 Err(error)
             }
         };
-        Poll::Ready((reply, outcome))
+        Poll::Ready((reply, last.outcome))
     }
 }
 
@@ -106,5 +145,158 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Future
 impl<S: ProviderService<Req>, Req, C> fmt::Debug for ResponseFuture<S, Req, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+pin_project! {
+    /// A call that has a deadline or may have further attempts. One timer serves all of them.
+    #[project = Supervising]
+    struct Supervisor<S, Req> where S: ProviderService<Req> {
+        // An attempt that has ended is `None`. The first is kept here to spare it an allocation.
+        #[pin]
+        first: Option<AttemptFuture<S, Req>>,
+        later: Vec<(Pin<Box<Option<AttemptFuture<S, Req>>>>, Option<RetryBudget>)>,
+        #[pin]
+        timer: Option<Sleep>,
+        timer_set_for: Time,
+        clock: Clock,
+        // The clock is read again only when the timer fires.
+        now: Time,
+        call: CallState,
+        retry: Option<RetryState<S, Req>>,
+        // What the caller gets if no attempt does better.
+        failure: Option<AttemptResult<S, Req>>,
+    }
+}
+
+impl<S: ProviderService<Req>, Req> Future for Supervisor<S, Req> {
+    type Output = AttemptResult<S, Req>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        loop {
+            // When to look again; `None` while no attempt is open.
+            let (mut next, mut index) = (None::<Time>, 0);
+            while index <= this.later.len() {
+                match this.poll_attempt(index, cx) {
+                    Some(Ok(ended)) => {
+                        if let Some(answer) = this.on_attempt_end(index, ended) {
+                            return Poll::Ready(answer);
+                        }
+                    }
+                    Some(Err(due)) => next = Some(next.map_or(due, |next| next.min(due))),
+                    None => {}
+                }
+                index += 1;
+            }
+            let Some(next) = next else {
+                let failure = this.failure.take();
+                return Poll::Ready(failure.unwrap_or(AttemptResult::unsent(Error::TimedOut)));
+            };
+            if next == Time::NEVER {
+                return Poll::Pending;
+            }
+            if std::mem::replace(this.timer_set_for, next) != next {
+                this.timer.set(Some(this.clock.sleep_until(next)));
+            }
+            if let Some(timer) = this.timer.as_mut().as_pin_mut() {
+                ready!(timer.poll(cx));
+            }
+            *this.now = this.clock.now().max(next);
+        }
+    }
+}
+
+impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
+    /// Gives the attempt's result, or else when it next needs the timer. `None` if it ended earlier.
+    #[inline]
+    fn poll_attempt(
+        &mut self,
+        index: usize,
+        cx: &mut Context<'_>,
+    ) -> Option<Result<AttemptResult<S, Req>, Time>> {
+        let mut place = match index.checked_sub(1) {
+            Some(index) => self.later[index].0.as_mut(),
+            None => self.first.as_mut(),
+        };
+        let (mut attempt, call) = (place.as_mut().as_pin_mut()?, &mut *self.call);
+        let _ = attempt.as_mut().poll_queue(cx);
+        let sent = attempt.sent_to().map(|(provider, sent)| {
+            call.note_tried(provider);
+            sent
+        });
+        let deadline = sent.map_or(call.deadline, |sent| call.attempt_deadline(sent));
+        let ended = match attempt.as_mut().poll(cx) {
+            Poll::Ready(ended) => ended,
+            Poll::Pending if *self.now < deadline => {
+                let first_sent = sent.filter(|_| index == 0);
+                return Some(Err(self.send_parallel(first_sent).min(deadline)));
+            }
+            Poll::Pending => {
+                // A provider that was left less than half of the call's time is not at fault.
+                let had_time = |sent: Time| deadline.since(sent) >= sent.since(call.began);
+                attempt.time_out(deadline < call.deadline || sent.is_some_and(had_time))
+            }
+        };
+        place.set(None);
+        Some(Ok(ended))
+    }
+
+    /// Returns the result if it answers the call. Otherwise keeps it, and retries if that is allowed.
+    #[inline]
+    fn on_attempt_end(
+        &mut self,
+        index: usize,
+        mut ended: AttemptResult<S, Req>,
+    ) -> Option<AttemptResult<S, Req>> {
+        match (ended.outcome, &mut *self.retry) {
+            (_, None) => return Some(ended),
+            (Some(outcome), Some(retry)) if !outcome.is_failure() => {
+                retry.on_answer(self.call);
+                return Some(ended);
+            }
+            (Some(outcome), Some(retry)) => {
+                if retry.allows_retry(outcome, self.call) {
+                    // The provider hears of its failure before the next pick, not when the call ends.
+                    ended
+                        .in_flight
+                        .iter_mut()
+                        .for_each(InFlight::end_at_response);
+                    self.start_attempt(true);
+                }
+            }
+            (None, Some(_)) => {
+                // It was never placed, so it costs no budget, and an earlier failure says more.
+                let budget = index.checked_sub(1).and_then(|at| self.later[at].1.take());
+                budget.inspect(RetryBudget::refund);
+                if self.failure.is_some() && !matches!(ended.result, Err(Error::TimedOut)) {
+                    return None;
+                }
+            }
+        }
+        *self.failure = Some(ended);
+        None
+    }
+
+    /// Sends the hedges or forks of a first attempt if they are due. Returns when they will be.
+    #[inline]
+    fn send_parallel(&mut self, first_sent: Option<Time>) -> Time {
+        let Some((sent, retry)) = first_sent.zip(self.retry.as_mut()) else {
+            return Time::NEVER;
+        };
+        match retry.parallel_at(sent) {
+            Some(due) if due > *self.now => return due,
+            _ => (0..retry.take_parallel()).for_each(|_| self.start_attempt(false)),
+        }
+        Time::NEVER
+    }
+
+    #[cold]
+    fn start_attempt(&mut self, is_retry: bool) {
+        let started = (self.retry.as_mut()).and_then(|retry| retry.start(self.call, is_retry));
+        if let Some((attempt, budget)) = started {
+            (attempt.sent_to()).inspect(|&(provider, _)| self.call.note_tried(provider));
+            self.later.push((Box::pin(Some(attempt)), budget));
+        }
     }
 }

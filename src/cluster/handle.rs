@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::shared::Shared;
+use super::state::ClusterState;
 use super::status::Status;
-use crate::directory::{Command, ProviderService, Update};
-use crate::error::ConfigError;
-use crate::provider::Description;
+use crate::discovery::{Command, Update};
+use crate::error::UpdateError;
+use crate::provider::{Description, ProviderService};
 
 /// Changes a [`Cluster`](crate::Cluster) while calls run. Each method completes once calls see the
 /// change. A change that is rejected alters nothing.
-pub struct Handle<S: ProviderService<Req>, Req>(pub(super) Arc<Shared<S, Req>>);
+pub struct Handle<S: ProviderService<Req>, Req>(pub(super) Arc<ClusterState<S, Req>>);
 
 impl<S: ProviderService<Req>, Req> Handle<S, Req> {
     /// Adds a provider. If its name is in use, replaces that one's service and keeps its state.
@@ -21,17 +21,17 @@ impl<S: ProviderService<Req>, Req> Handle<S, Req> {
         &self,
         description: impl Into<Description>,
         service: S,
-    ) -> Result<(), ConfigError> {
+    ) -> Result<(), UpdateError> {
         self.apply(Update::new().insert(description, service)).await
     }
 
     /// Removes a provider, if it is there. Its calls in flight finish.
-    pub async fn remove(&self, name: &str) -> Result<(), ConfigError> {
+    pub async fn remove(&self, name: &str) -> Result<(), UpdateError> {
         self.apply(Update::new().remove(name)).await
     }
 
     /// Changes a provider's weight. Zero drains it.
-    pub async fn set_weight(&self, name: &str, weight: u32) -> Result<(), ConfigError> {
+    pub async fn set_weight(&self, name: &str, weight: u32) -> Result<(), UpdateError> {
         self.apply(Update::new().set_weight(name, weight)).await
     }
 
@@ -39,22 +39,25 @@ impl<S: ProviderService<Req>, Req> Handle<S, Req> {
     pub async fn replace<D: Into<Description>>(
         &self,
         providers: impl IntoIterator<Item = (D, S)>,
-    ) -> Result<(), ConfigError> {
+    ) -> Result<(), UpdateError> {
         self.apply(Update::new().replace(providers)).await
     }
 
-    /// Applies several changes at once: providers, quotas, routes and the strategy.
-    pub async fn apply(&self, update: Update<S, Req>) -> Result<(), ConfigError> {
-        update.validate()?;
-
-        self.command(|done| Command::Apply(update, done)).await
+    /// Applies several changes at once: to providers, and to any setting.
+    pub async fn apply(&self, update: Update<S, Req>) -> Result<(), UpdateError> {
+        let (mut change, (done, result)) = (update.0, oneshot::channel());
+        change.on_result = Some(Box::new(|result| drop(done.send(result))));
+        self.0.commands.send(Command::Apply(change)).await.ok();
+        result.await.unwrap_or(Err(UpdateError::Closed))
     }
 
-    /// Stops admitting calls, fails those in line with [`Error::Closed`](crate::Error::Closed), and
+    /// Stops admitting calls, fails those in the queue with [`Error::Closed`](crate::Error::Closed), and
     /// completes when the calls in flight have ended. Wrap it in a timeout if they may not.
     pub async fn shutdown(&self) {
+        let (done, drained) = oneshot::channel();
         // If the runtime has gone, so have the calls.
-        self.command(Command::Shutdown).await.ok();
+        self.0.commands.send(Command::Shutdown(done)).await.ok();
+        drained.await.ok();
     }
 
     /// What each provider is doing now.
@@ -65,20 +68,6 @@ impl<S: ProviderService<Req>, Req> Handle<S, Req> {
     #[cfg(feature = "config")]
     pub(crate) fn runtime(&self) -> &tokio::runtime::Handle {
         &self.0.runtime
-    }
-
-    async fn command(
-        &self,
-        command: impl FnOnce(oneshot::Sender<Result<(), ConfigError>>) -> Command<S, Req>,
-    ) -> Result<(), ConfigError> {
-        let gone = || ConfigError::new("the runtime that the cluster was built on has shut down");
-        let (done, result) = oneshot::channel();
-        self.0
-            .commands
-            .send(command(done))
-            .await
-            .map_err(|_| gone())?;
-        result.await.map_err(|_| gone())?
     }
 }
 

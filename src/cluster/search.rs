@@ -1,361 +1,439 @@
 //! When the first pick does not work out: find any provider that can take the call, or learn what
 //! the call must wait for.
+//!
+//! The strategy picks a few more times among the providers that seem to have room, which takes O(1)
+//! draws while many do. Failing that, one pass asks every provider. A waiter that was woken by freed
+//! slots asks only the providers that freed them.
 
-use std::cell::{Cell, RefCell};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::dispatch::{Dispatch, Obstacle, Reservation, WHOLE_CLUSTER};
+use super::dispatch::{Dispatch, READINESS, Reservation, WHOLE_CLUSTER};
+use super::state::Blocked;
 use crate::balance::{Candidates, Pick};
-use crate::directory::ProviderService;
-use crate::limit::Wait;
-use crate::limit::line::{Blocked, Cause, Turn};
-use crate::provider::{InFlight, Subset};
+use crate::error::Error;
+use crate::limit::{Limiter, Wait};
+use crate::provider::{ProviderService, Subset};
+use crate::queue::{Patience, Resource};
 use crate::random::mix;
-use crate::sync::Lock;
 use crate::time::Time;
 use crate::trace::event;
 
+/// After this many picks that turn out busy, a pass over all providers is the cheaper way.
+const BUSY_PICKS: usize = 4;
 /// A cost large enough that the wait behind it shows a limiter's rate.
 const MEASURING_COST: u64 = 1 << 16;
 /// Above this many providers, a turn is not forecast: the work would outweigh the wait it saves.
 const MAX_FORECAST: usize = 128;
-/// A look at this many providers takes about as long as a turn at the line's lock.
-const QUICK_SCAN: usize = 16;
+/// A call that its strategy would not place is tried again after half its age, and at least this.
+const MIN_RETRY: Duration = Duration::from_millis(1);
 
-/// Which providers a search considers. Each reach is tried only if the one before finds none up.
-#[derive(Clone, Copy)]
-struct Reach {
-    tried: bool,
-    ejected: bool,
+/// `first` is the pick that has already failed, if there was one.
+#[cold]
+pub(super) fn search<'a: 'r, 'r, S: ProviderService<Req>, Req>(
+    dispatch: &Dispatch<'a, 'r, S, Req>,
+    subset: &Subset,
+    mut first: Option<(Pick, Blocked)>,
+) -> Result<Reservation<'a, S, Req>, Blocked> {
+    let Dispatch { snapshot, call, .. } = *dispatch;
+    if snapshot.is_closed {
+        return Err(Blocked::for_good(Error::Closed));
+    }
+    if subset.is_empty() && !snapshot.chain.everyone().is_empty() {
+        return Err(Blocked::for_good(Error::NoRoute));
+    }
+    // Calls queue together if they could go to the same providers, under the same default limits.
+    let has_default_limits = dispatch.limit_each.first() == Some(&0);
+    let set = (call.tried.iter().chain(&call.only))
+        .fold(mix(subset.id(), has_default_limits.into()), |set, &id| {
+            mix(set, id)
+        });
+    let mut search = Search {
+        dispatch,
+        set: Resource::of(set | 1 << 63),
+        changes: dispatch.cluster.context.changes(),
+        was_declined: false,
+        is_partial: false,
+    };
+    let may_go_back = call.number == 1 || call.may_revisit;
+    // An ejected provider is better than none, unless the user allows all of them to be ejected.
+    let may_use_ejected =
+        may_go_back && call.only.is_none() && snapshot.policy.health.max_ejected < 1.0;
+    let is_untried = |index: usize| !call.tried.contains(&snapshot.fleet[index].id);
+    let only = call.only.map(|id| {
+        snapshot
+            .index_of(id)
+            .filter(|&index| subset.contains(index as usize))
+    });
+    let mut up = dispatch.candidates(subset);
+    up.shortlist = only.as_ref().map(Option::as_slice);
+    let untried = if call.tried.is_empty() {
+        up
+    } else {
+        up.filter(&is_untried)
+    };
+    let mut up_or_ejected = up;
+    up_or_ejected.allows_ejected = true;
+    let reaches = [
+        Some(untried),
+        call.may_revisit.then_some(up),
+        may_use_ejected.then_some(up_or_ejected),
+    ];
+    let found = (reaches.iter().flatten()).find_map(|reach| search.within(reach, first.take()));
+    let mut blocked = match found {
+        Some(Ok(reservation)) => return Ok(reservation),
+        Some(Err(blocked)) => blocked,
+        // A further attempt is not worth waiting for a provider to appear.
+        None if call.is_restricted() && !call.may_revisit => {
+            Blocked::for_good(Error::NoProvider { cause: None })
+        }
+        None => search.declined(Blocked::on(search.set, Error::NoProvider { cause: None })),
+    };
+    search.finish(subset, &mut blocked);
+    Err(blocked)
 }
 
-impl<'a, S: ProviderService<Req>, Req> Dispatch<'a, '_, S, Req> {
-    #[cold]
-    pub(super) fn search(
-        &self,
-        subset: &Subset,
-        mut first: Option<(Pick, Obstacle)>,
-        call: &mut InFlight,
-    ) -> Result<Reservation<'a, S>, Blocked> {
-        let (snapshot, plan) = (self.snapshot, self.plan);
-        if snapshot.closed {
-            return Err(Blocked::on(0, Cause::Closed));
-        }
-        if subset.is_empty() && !snapshot.chain.everyone().is_empty() {
-            return Err(Blocked::on(0, Cause::NoRoute));
-        }
-        // An ejected provider is better than none, unless the user allows all of them to be ejected.
-        let may_fall_back = self.shared.ward.care.max_ejected < 1.0 && plan.only.is_none();
-        let reaches = [
-            Some(Reach {
-                tried: false,
-                ejected: false,
-            }),
-            plan.may_revisit.then_some(Reach {
-                tried: true,
-                ejected: false,
-            }),
-            (may_fall_back && (plan.number == 1 || plan.may_revisit)).then_some(Reach {
-                tried: true,
-                ejected: true,
-            }),
-        ];
-        let resource = self.resource(subset);
-        let changes = self.shared.ward.changes();
-        // A scan that found no token holds until one is due, so a flood of refusals need not repeat it.
-        let is_routine = self.shared.hooks.demand.is_plain()
-            && self.turn.is_first_look()
-            && matches!(first, Some((Pick::Prefer(_), Obstacle::Busy(_))));
-        if is_routine
-            && let (until, seen) = *subset.dry.locked()
-            && self.turn.now < until
-            && seen == changes
+struct Search<'s, 'a, 'r, S: ProviderService<Req>, Req> {
+    dispatch: &'s Dispatch<'a, 'r, S, Req>,
+    /// The queue of the calls that any provider of this set would do for.
+    set: Resource,
+    /// The fleet's count of changes before any provider was asked.
+    changes: u64,
+    /// Whether the strategy was offered providers, and would have none of them.
+    was_declined: bool,
+    /// Whether the verdict rests on an earlier pass over the set, which has counted its probes.
+    is_partial: bool,
+}
+
+type Found<'a, S, Req> = Result<Reservation<'a, S, Req>, Blocked>;
+
+impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
+    /// `None` if nobody within `reach` is up, or the strategy chooses nobody.
+    fn within(
+        &mut self,
+        reach: &Candidates<'_>,
+        mut first: Option<(Pick, Blocked)>,
+    ) -> Option<Found<'a, S, Req>> {
+        let dispatch = self.dispatch;
+        reach.draw()?;
+        if let Some((queue, owners)) = dispatch.cx.freed()
+            && queue.owner == self.set.owner
         {
-            return Err(Blocked {
-                until,
-                may_wake: false,
-                ..Blocked::on(resource, Cause::Limit)
-            });
+            return Some(self.among_freed(reach, queue, owners));
         }
-        // Waiters for one key queue under the whole set, but it is each provider's limit that is asked.
-        let is_behind_key = Cell::new(false);
-        let queued = |asked, scope| {
-            let for_key = if scope == 0 || asked == WHOLE_CLUSTER {
-                0
-            } else {
-                self.turn.ahead(resource, scope)
+        let (mut passed, mut is_narrowed) = (SmallVec::<[usize; BUSY_PICKS]>::new(), false);
+        while passed.len() < BUSY_PICKS {
+            let is_left = |index| {
+                !passed.contains(&index) && (!is_narrowed || dispatch.check_provider(index).is_ok())
             };
-            is_behind_key.set(is_behind_key.get() || for_key > 0);
-            self.turn.ahead(asked, scope) + for_key
-        };
-        let turn = &Turn {
-            queued: self.turn.queued.map(|_| &queued as _),
-            ..*self.turn
-        };
-        let search =
-            |reach| Dispatch { turn, ..*self }.search_within(subset, reach, first.take(), call);
-        let mut blocked = match reaches.into_iter().flatten().find_map(search) {
-            Some(Ok(reservation)) => return Ok(reservation),
-            Some(Err(blocked)) => blocked,
-            // A further attempt is not worth waiting for a provider to appear.
-            None if plan.is_restricted() && !plan.may_revisit => {
-                return Err(Blocked {
-                    may_wake: false,
-                    ..Blocked::on(resource, Cause::NoProvider)
-                });
+            let left = if passed.is_empty() {
+                *reach
+            } else {
+                reach.filter(&is_left)
+            };
+            let (pick, blocked) = match first.take() {
+                Some(failed) => failed,
+                None => {
+                    let pick = match self.pick(&left) {
+                        None if is_narrowed => break,
+                        pick => pick?,
+                    };
+                    let ahead = dispatch.cx.cost_ahead(self.set, dispatch.demand.priority);
+                    if ahead > 0 && matches!(pick, Pick::Prefer(_)) {
+                        return Some(Err(self.forecast(ahead, reach)));
+                    }
+                    match dispatch.claim(pick.index(), reach.allows_ejected) {
+                        Ok(reservation) => return Some(Ok(reservation)),
+                        Err(blocked) => (pick, blocked),
+                    }
+                }
+            };
+            if is_down(&blocked) {
+                // One that has just gone down is no longer a candidate, and need not be listed.
+                passed.extend(reach.contains(pick.index()).then_some(pick.index()));
+                continue;
             }
-            None => Blocked::on(resource, Cause::NoProvider),
+            if self.must_wait_for(pick, &blocked) {
+                return Some(Err(blocked));
+            }
+            if dispatch.cx.is_newcomer() && !is_narrowed {
+                self.note_passed_over(pick.index(), &blocked);
+                if let Some(refusal) = self.cached_refusal() {
+                    return Some(Err(refusal));
+                }
+            }
+            is_narrowed = true;
+            passed.push(pick.index());
+        }
+        let mut busy = Exhausted::default();
+        match self.survey(reach, &mut busy) {
+            Some(found) => Some(found),
+            None => busy
+                .into_blocked(self.set)
+                .map(|busy| Err(self.declined(busy))),
+        }
+    }
+
+    /// Tries a waiter on the only providers that can have gained room since it last looked.
+    fn among_freed(
+        &mut self,
+        reach: &Candidates<'_>,
+        queue: Resource,
+        owners: &[u64],
+    ) -> Found<'a, S, Req> {
+        let index_of = |owner: &u64| self.dispatch.snapshot.index_of(owner & !READINESS);
+        let mut indexes: Vec<_> = owners.iter().filter_map(index_of).collect();
+        indexes.retain(|&index| reach.contains(index as usize));
+        indexes.sort_unstable();
+        indexes.dedup();
+        let (mut freed, mut busy) = (*reach, Exhausted::default());
+        (freed.shortlist, self.is_partial) = (Some(&indexes[..]), true);
+        // The rest of the set is as it was, so the call goes on waiting for the whole of it.
+        busy.note(Blocked::on(queue, Error::Busy));
+        self.survey(&freed, &mut busy).unwrap_or_else(|| {
+            let mut blocked = busy
+                .into_blocked(self.set)
+                .unwrap_or(Blocked::on(queue, Error::Busy));
+            blocked.members.retain(|member| *member != queue);
+            Err(self.declined(blocked))
+        })
+    }
+
+    /// Asks every candidate, and has the strategy choose among those with room. `None` if that
+    /// places the call nowhere; `busy` then has the others.
+    fn survey(
+        &mut self,
+        reach: &Candidates<'_>,
+        busy: &mut Exhausted,
+    ) -> Option<Found<'a, S, Req>> {
+        let dispatch = self.dispatch;
+        self.was_declined = false;
+        let ask = |index| {
+            dispatch
+                .check_provider(index)
+                .and_then(|()| dispatch.lock_ready(index).map(drop))
         };
-        // Each provider was told of the key's whole queue, so with several the forecast is too late.
-        blocked.may_wake |= is_behind_key.get() && subset.len() > 1;
-        if blocked.resource != WHOLE_CLUSTER && self.shared.ward.has_ejected() {
+        let has_room = |&index: &usize| ask(index).map_err(|blocked| busy.note(blocked)).is_ok();
+        let mut open: Vec<_> = (reach.iter().filter(has_room).map(|index| index as u32)).collect();
+        loop {
+            let mut candidates = *reach;
+            candidates.shortlist = Some(&open);
+            let pick = self.pick(&candidates)?;
+            match dispatch.claim(pick.index(), reach.allows_ejected) {
+                Err(blocked) if is_down(&blocked) || !self.must_wait_for(pick, &blocked) => {
+                    busy.note(blocked)
+                }
+                found => return Some(found),
+            }
+            open.retain(|&index| index as usize != pick.index());
+        }
+    }
+
+    /// The strategy's pick among `candidates`. It is never a provider that it ruled out.
+    fn pick(&mut self, candidates: &Candidates<'_>) -> Option<Pick> {
+        let Dispatch { call, snapshot, .. } = *self.dispatch;
+        let any = candidates.draw()?;
+        if call.only.is_some() {
+            return Some(Pick::Only(any));
+        }
+        let awaited = call.awaited.take().and_then(|id| snapshot.index_of(id));
+        if let Some(index) = awaited.filter(|&index| candidates.contains(index as usize)) {
+            return Some(Pick::Prefer(index as usize));
+        }
+        let pick = match self
+            .dispatch
+            .strategy()
+            .pick(self.dispatch.request, candidates)
+        {
+            Some(Pick::Prefer(index)) if !candidates.contains(index) => Some(Pick::Prefer(any)),
+            pick => pick.filter(|pick| candidates.contains(pick.index())),
+        };
+        self.was_declined |= pick.is_none();
+        pick
+    }
+
+    /// Whether a call that `pick` could not take must wait for just that, and try no other.
+    fn must_wait_for(&self, pick: Pick, blocked: &Blocked) -> bool {
+        let is_the_clusters = blocked.key.owner == WHOLE_CLUSTER;
+        if matches!(pick, Pick::Prefer(_))
+            && !is_the_clusters
+            && blocked.patience == Patience::Answer
+        {
+            // Moving on would have every provider fetch a permit for this one call.
+            let provider = &self.dispatch.snapshot.fleet[pick.index()];
+            self.dispatch.call.awaited.set(Some(provider.id));
+            return true;
+        }
+        is_the_clusters || matches!(pick, Pick::Only(_))
+    }
+
+    /// If the strategy turned down providers that had room, the call waits in a queue of its own,
+    /// so that it holds up no call that could use them. Nothing signals when a strategy changes its
+    /// mind, so the call also backs off and tries again.
+    fn declined(&self, mut blocked: Blocked) -> Blocked {
+        if self.was_declined {
+            let Dispatch { call, cx, .. } = *self.dispatch;
+            blocked.key.scope = call.seed(&self.dispatch.cluster.random) | 1;
+            let retry = cx.now + (cx.now.since(call.began) / 2).max(MIN_RETRY);
+            (blocked.until, blocked.may_wake) = (blocked.until.min(retry), true);
+            let cause = Some("the strategy chose none of those that could take the call".into());
+            blocked.error = Error::NoProvider { cause };
+        }
+        blocked
+    }
+
+    /// Adds what the set as a whole says about when to try again, and remembers a refusal.
+    fn finish(&self, subset: &Subset, blocked: &mut Blocked) {
+        let Dispatch { cluster, cx, .. } = *self.dispatch;
+        if blocked.key.owner != WHOLE_CLUSTER
+            && !self.is_partial
+            && cluster.context.detector.has_ejected()
+        {
             let probes = subset.iter().filter_map(|index| self.next_probe(index));
             blocked.until = probes.fold(blocked.until, Time::min);
         }
-        if is_routine
-            && (blocked.resource, blocked.cause, blocked.may_wake)
-                == (resource, Cause::Limit, false)
-        {
-            *subset.dry.locked() = (blocked.until, changes);
+        blocked.may_wake |= cx.is_overestimate();
+        let is_only_time = !blocked.may_wake && blocked.patience == Patience::MaxWait;
+        if blocked.key == self.set && is_only_time && self.is_cacheable() {
+            (cluster.refusals).insert(self.set.owner, self.changes, blocked.until);
         }
-        Err(blocked)
+    }
+
+    /// Whether the call is like any other that finds nobody waiting.
+    fn is_cacheable(&self) -> bool {
+        let Dispatch { cx, demand, .. } = self.dispatch;
+        cx.is_newcomer() && !cx.is_behind_others() && demand.is_default()
+    }
+
+    fn cached_refusal(&mut self) -> Option<Blocked> {
+        let Dispatch { cluster, cx, .. } = *self.dispatch;
+        let until = cluster.refusals.get(self.set.owner, self.changes);
+        let until = until.filter(|&until| cx.now < until && self.is_cacheable())?;
+        self.is_partial = true;
+        Some(self.blocked_until(until))
+    }
+
+    fn blocked_until(&self, until: Time) -> Blocked {
+        Blocked {
+            until,
+            may_wake: false,
+            ..Blocked::on(self.set, Error::Busy)
+        }
+    }
+
+    fn note_passed_over(&self, index: usize, blocked: &Blocked) {
+        let provider = &self.dispatch.snapshot.fleet[index];
+        provider.state.on_passed_over();
+        let why = match blocked.until {
+            Time::NEVER => "not ready or no slot",
+            _ => "no token",
+        };
+        event!(DEBUG, "passed over", provider = provider.name(), why = why);
     }
 
     /// When an ejected provider could take the call as its probe.
     fn next_probe(&self, index: usize) -> Option<Time> {
-        let provider = &self.snapshot.fleet[index];
-        let probe = provider.vitals().circuit.admits_at();
-        (probe > self.turn.now && provider.presence.is_present()).then(|| match self.peek(index) {
-            Err(Blocked {
-                until,
-                may_wake: false,
-                ..
-            }) => until.max(probe),
+        let state = &self.dispatch.snapshot.fleet[index].state;
+        let probe = state.circuit.admits_at();
+        let is_pending = probe > self.dispatch.cx.now && !state.availability.is_down();
+        is_pending.then(|| match self.dispatch.check_provider(index) {
+            Err(blocked) if !blocked.may_wake => blocked.until.max(probe),
             _ => probe,
         })
-    }
-
-    /// `None` if no provider within reach is up.
-    fn search_within(
-        &self,
-        subset: &Subset,
-        reach: Reach,
-        first: Option<(Pick, Obstacle)>,
-        call: &mut InFlight,
-    ) -> Option<Result<Reservation<'a, S>, Blocked>> {
-        let fleet = &self.snapshot.fleet;
-        let passed = RefCell::new(SmallVec::<[usize; 8]>::new());
-        let soonest = Soonest::default();
-        let in_reach = |index: usize| {
-            let id = fleet[index].id();
-            self.plan.only.is_none_or(|only| only == id)
-                && (reach.tried || !self.plan.tried.contains(&id))
-        };
-        let is_left = |index| in_reach(index) && !passed.borrow().contains(&index);
-        let has_room = |index| {
-            is_left(index)
-                && self
-                    .peek(index)
-                    .map_err(|blocked| soonest.note(blocked))
-                    .is_ok()
-        };
-        let mut candidates = Candidates {
-            filter: Some(&is_left),
-            ..self.candidates(subset)
-        };
-        if reach.ejected {
-            candidates.ejected_until = Time::NEVER;
-        }
-        let resource = self.resource(subset);
-        let (mut attempt, mut is_narrowed) = (first, false);
-        loop {
-            let (pick, obstacle) = match attempt.take() {
-                Some(attempt) => attempt,
-                None => {
-                    let Some(pick) = self.pick(&candidates, is_narrowed) else {
-                        break;
-                    };
-                    let (Pick::Prefer(index) | Pick::Only(index)) = pick;
-                    let ahead = self.turn.ahead(resource, 0);
-                    if ahead > 0 && pick == Pick::Prefer(index) {
-                        let everyone = Candidates {
-                            filter: Some(&in_reach),
-                            ..candidates
-                        };
-                        return Some(Err(self.behind(ahead, resource, &everyone)));
-                    }
-                    match self.claim(subset, index, reach.ejected, call) {
-                        Ok(reservation) => return Some(Ok(reservation)),
-                        Err(obstacle) => (pick, obstacle),
-                    }
-                }
-            };
-            let (Pick::Prefer(index) | Pick::Only(index)) = pick;
-            match (pick, obstacle) {
-                (_, Obstacle::Cluster(blocked)) | (Pick::Only(_), Obstacle::Busy(blocked)) => {
-                    return Some(Err(blocked));
-                }
-                // Moving on would have every provider fetch a permit for this one call.
-                (_, Obstacle::Busy(blocked)) if blocked.cause == Cause::Deciding => {
-                    self.plan.awaited.set(Some((index, fleet[index].id())));
-                    return Some(Err(blocked));
-                }
-                (_, Obstacle::Busy(blocked)) => {
-                    // Counted once for each call, not again for each look that the line takes.
-                    if self.turn.is_first_look() {
-                        fleet[index].presence.pass_over();
-                        let why = if blocked.until == Time::NEVER {
-                            "not ready or no slot"
-                        } else {
-                            "no token"
-                        };
-                        event!(
-                            DEBUG,
-                            "passed over",
-                            provider = fleet[index].name(),
-                            why = why
-                        );
-                    }
-                    // With others waiting, the line may know that a scan would find nothing.
-                    if self.turn.is_first_look()
-                        && subset.len() > QUICK_SCAN
-                        && self.shared.line.waiting() > 0
-                    {
-                        return Some(Err(Blocked::on(resource, Cause::Deciding)));
-                    }
-                    soonest.note(blocked);
-                    candidates.filter = Some(&has_room);
-                    is_narrowed = true;
-                }
-                (_, Obstacle::Down) => {}
-            }
-            passed.borrow_mut().push(index);
-        }
-        soonest.verdict(resource).map(Err)
-    }
-
-    /// The strategy's pick if that is a candidate, or else any candidate.
-    fn pick(&self, candidates: &Candidates<'_>, is_narrowed: bool) -> Option<Pick> {
-        // Any candidate will do for a broadcast, whose filter admits one.
-        if self.plan.only.is_some() {
-            return candidates.iter().next().map(Pick::Only);
-        }
-        let is_still_there = |&(index, id): &(usize, u64)| {
-            candidates.contains(index) && candidates.fleet()[index].id() == id
-        };
-        if let Some((index, _)) = self.plan.awaited.take().filter(is_still_there) {
-            return Some(Pick::Prefer(index));
-        }
-        // This look also visits every provider when none has room, and so finds the soonest.
-        let any = candidates.draw()?;
-        Some(match self.snapshot.balance.pick(self.request, candidates) {
-            Some(Pick::Only(index)) if !is_narrowed && candidates.contains(index) => {
-                Pick::Only(index)
-            }
-            Some(Pick::Prefer(index) | Pick::Only(index)) if candidates.contains(index) => {
-                Pick::Prefer(index)
-            }
-            _ => Pick::Prefer(any),
-        })
-    }
-
-    /// Calls queue together if they could go to the same providers.
-    fn resource(&self, subset: &Subset) -> u64 {
-        self.plan
-            .tried
-            .iter()
-            .fold(mix(subset.id(), u64::MAX), |resource, &id| {
-                mix(resource, id)
-            })
     }
 
     /// The earliest turn of a newcomer that has a cost of `ahead` queued before it.
     ///
     /// However that cost is divided among the providers, one of them must serve its whole part, so
     /// the least of their times is never too late. Dividing by rate makes it close as well.
-    fn behind(&self, ahead: u64, resource: u64, candidates: &Candidates<'_>) -> Blocked {
-        let unknown = Blocked::on(resource, Cause::Limit);
-        let now = self.turn.now;
+    fn forecast(&self, ahead: u64, candidates: &Candidates<'_>) -> Blocked {
+        let (dispatch, now) = (self.dispatch, self.dispatch.cx.now);
         let turn_behind = |index: usize, cost: u64| {
-            let limiter = self.snapshot.members[index].limiter.as_ref()?;
-            match limiter
-                .check(&self.demand.ask(now).behind(cost))
-                .map_err(|denial| denial.wait)
+            let ask = dispatch.demand.ask_at(now).behind(cost);
+            match (dispatch.snapshot.members[index].limiters.default)
+                .check(&ask)
+                .err()?
+                .wait
             {
-                Err(Wait::Until(time)) => Some(time),
-                Err(Wait::Never) => Some(Time::NEVER),
+                Wait::Until(time) => Some(time),
+                Wait::Never => Some(Time::NEVER),
                 _ => None,
             }
         };
-        if candidates.subset().len() > MAX_FORECAST {
-            return unknown;
-        }
-        let rate = |index| {
-            Some((
-                index,
-                1.0 / turn_behind(index, MEASURING_COST)?.nanos_since(now).max(1) as f64,
-            ))
+        let turn = || {
+            let is_forecast = candidates.subset().len() <= MAX_FORECAST
+                && dispatch.limit_each.first() == Some(&0);
+            let rate = |index| {
+                let wait = turn_behind(index, MEASURING_COST)?.nanos_since(now).max(1);
+                Some((index, 1.0 / wait as f64))
+            };
+            let rates = is_forecast.then(|| candidates.iter().map(rate).collect());
+            let rates: SmallVec<[_; 16]> = rates.flatten()?;
+            let total: f64 = rates.iter().map(|(_, rate)| rate).sum();
+            let share = |rate: f64| (ahead as f64 * (rate / total)) as u64;
+            (rates
+                .iter()
+                .map(|&(index, rate)| turn_behind(index, share(rate))))
+            .min()?
         };
-        let Some(rates) = candidates
-            .iter()
-            .map(rate)
-            .collect::<Option<SmallVec<[_; 16]>>>()
-        else {
-            return unknown;
-        };
-        let total: f64 = rates.iter().map(|(_, rate)| rate).sum();
-        let turns = rates
-            .iter()
-            .map(|&(index, rate)| turn_behind(index, (ahead as f64 * (rate / total)) as u64));
-        match turns.min().flatten() {
-            Some(Time::NEVER) => Blocked::on(resource, Cause::TooCostly),
-            Some(until) => Blocked {
-                until,
-                may_wake: false,
-                ..unknown
-            },
-            None => unknown,
+        match turn() {
+            Some(Time::NEVER) => Blocked::for_good(Error::TooCostly),
+            Some(until) => self.blocked_until(until),
+            None => Blocked::on(self.set, Error::Busy),
         }
     }
 }
 
-/// The best prospect among the providers that were found busy.
+fn is_down(blocked: &Blocked) -> bool {
+    matches!(blocked.error, Error::NoProvider { .. })
+}
+
+/// The providers that were found busy, summed up as one thing to wait for.
 #[derive(Default)]
-struct Soonest {
-    best: Cell<Option<Blocked>>,
-    too_costly: Cell<Option<Blocked>>,
+struct Exhausted {
+    soonest: Option<Blocked>,
+    members: Vec<Resource>,
+    /// The greatest of their scopes.
+    scope: u64,
+    is_too_costly_for_some: bool,
 }
 
-impl Soonest {
-    fn note(&self, blocked: Blocked) {
-        if blocked.cause == Cause::TooCostly {
-            return self.too_costly.set(Some(blocked));
+impl Exhausted {
+    fn note(&mut self, blocked: Blocked) {
+        self.is_too_costly_for_some |= blocked.error == Error::TooCostly;
+        if blocked.error != Error::Busy {
+            return;
         }
-        let best = self.best.get().unwrap_or(blocked);
-        self.best.set(Some(Blocked {
-            may_wake: best.may_wake || blocked.may_wake,
-            // If its own key is spent anywhere, it must not hold up the other keys.
-            scope: best.scope.max(blocked.scope),
-            cause: if best.cause == blocked.cause {
-                best.cause
-            } else {
-                Cause::Limit
-            },
-            ..if blocked.until < best.until {
-                blocked
-            } else {
-                best
-            }
-        }));
+        self.members.push(blocked.key);
+        // If its own key is spent anywhere, the call must not hold up the other keys.
+        self.scope = self.scope.max(blocked.key.scope);
+        let Some(soonest) = &mut self.soonest else {
+            self.soonest = Some(blocked);
+            return;
+        };
+        soonest.may_wake |= blocked.may_wake;
+        if soonest.patience != blocked.patience {
+            soonest.patience = Patience::MaxWait;
+        }
+        if blocked.until < soonest.until {
+            (soonest.until, soonest.key) = (blocked.until, blocked.key);
+        }
     }
 
-    /// A call that is too large for some providers waits for the soonest of the others alone,
-    /// and so holds up no call that the small ones could take.
-    fn verdict(&self, resource: u64) -> Option<Blocked> {
-        match (self.best.get(), self.too_costly.get()) {
-            (Some(best), None) => Some(Blocked { resource, ..best }),
-            (best, too_costly) => best.or(too_costly),
+    fn into_blocked(self, set: Resource) -> Option<Blocked> {
+        let Some(mut soonest) = self.soonest else {
+            return (self.is_too_costly_for_some).then(|| Blocked::for_good(Error::TooCostly));
+        };
+        // A call that is too large for some providers joins the queue of the soonest of the others,
+        // and so holds up no call that the small ones could take.
+        if !self.is_too_costly_for_some {
+            soonest.key = Resource {
+                scope: self.scope,
+                ..set
+            };
         }
+        soonest.members = self.members;
+        Some(soonest)
     }
 }

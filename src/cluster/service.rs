@@ -8,16 +8,13 @@ use tower::Service;
 
 use super::builder::Builder;
 use super::completion::{Completion, OnResponse};
-use super::dispatch::{Dispatch, Plan};
 use super::future::ResponseFuture;
 use super::handle::Handle;
-use super::shared::Shared;
+use super::state::ClusterState;
 use super::status::Status;
-use crate::directory::{ProviderService, Snapshot};
 use crate::error::Error;
-use crate::limit::Demand;
-use crate::limit::line::Turn;
-use crate::route::{self, Chain, Explanation};
+use crate::policy::CallOptions;
+use crate::provider::ProviderService;
 
 /// Many providers behind one [`Service`], which routes, balances, limits and fails over.
 ///
@@ -25,7 +22,7 @@ use crate::route::{self, Chain, Explanation};
 /// and counters. `poll_ready` is always ready: the key, route and priority are known only with the
 /// request, so overload shows in the response, as a bounded wait and then a typed [`Error`].
 pub struct Cluster<S: ProviderService<Req>, Req, C = OnResponse> {
-    pub(super) shared: Arc<Shared<S, Req>>,
+    pub(super) state: Arc<ClusterState<S, Req>>,
     pub(super) completion: C,
 }
 
@@ -39,42 +36,12 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Cluster<S, Req> {
 impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
     /// A handle that changes the cluster while calls run.
     pub fn handle(&self) -> Handle<S, Req> {
-        Handle(Arc::clone(&self.shared))
+        Handle(Arc::clone(&self.state))
     }
 
     /// What each provider is doing now.
     pub fn status(&self) -> Status {
-        Status::of(&self.shared)
-    }
-
-    /// Which rule would keep or drop each provider for `request`. Nothing is sent.
-    pub fn explain(&self, request: &Req) -> Explanation {
-        let snapshot = self.shared.board.snapshot.load();
-        self.rehearse(&snapshot, request, &Plan::first(), |chain, context| {
-            chain.explain(request, context)
-        })
-    }
-
-    /// Runs the routers for a request that is not being sent yet.
-    pub(super) fn rehearse<T>(
-        &self,
-        snapshot: &Snapshot<S, Req>,
-        request: &Req,
-        plan: &Plan,
-        run: impl FnOnce(&Chain<Req>, route::Context<'_>) -> T,
-    ) -> T {
-        let (shared, turn) = (&*self.shared, &Turn::at(self.shared.clock.now()));
-        let read = shared.read_demand(request);
-        let demand = read.as_ref().unwrap_or(Demand::PLAIN);
-        Dispatch {
-            shared,
-            snapshot,
-            request,
-            demand,
-            plan,
-            turn,
-        }
-        .route(run)
+        Status::of(&self.state)
     }
 }
 
@@ -82,12 +49,13 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Cluster<S, Req, C
     /// Makes a call, as [`Service::call`] does, through a shared reference.
     #[inline]
     pub fn send(&self, request: Req) -> ResponseFuture<S, Req, C> {
-        ResponseFuture::start(
-            &self.shared,
-            request,
-            Plan::first(),
-            self.completion.clone(),
-        )
+        self.send_with(request, &CallOptions::new())
+    }
+
+    /// Makes a call that has its own timeout, or says for itself whether it is safe to repeat.
+    #[inline]
+    pub fn send_with(&self, request: Req, options: &CallOptions) -> ResponseFuture<S, Req, C> {
+        ResponseFuture::start(&self.state, request, options, None, self.completion.clone())
     }
 
     /// Fail-safe: a service that answers with `fallback` instead of any error.
@@ -129,7 +97,7 @@ impl<S: ProviderService<Req>, Req, C: Clone> Clone for Cluster<S, Req, C> {
     #[inline]
     fn clone(&self) -> Self {
         Self {
-            shared: Arc::clone(&self.shared),
+            state: Arc::clone(&self.state),
             completion: self.completion.clone(),
         }
     }
@@ -137,7 +105,7 @@ impl<S: ProviderService<Req>, Req, C: Clone> Clone for Cluster<S, Req, C> {
 
 impl<S: ProviderService<Req>, Req, C> fmt::Debug for Cluster<S, Req, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let providers = self.shared.board.snapshot.load().fleet.len();
+        let providers = self.state.snapshot.load().fleet.len();
         f.debug_struct("Cluster")
             .field("providers", &providers)
             .finish_non_exhaustive()

@@ -1,9 +1,9 @@
 //! A look at a running cluster.
 
-use super::shared::Shared;
-use crate::directory::{Member, ProviderService};
-use crate::limit::LimitStatus;
-use crate::provider::{Absence, Percentiles, Provider};
+use super::state::ClusterState;
+use crate::discovery::Member;
+use crate::limit::{LimitStatus, Limiter, LimiterSet};
+use crate::provider::{DownReason, Percentiles, Provider, ProviderService};
 use crate::sync::Lock;
 use crate::time::Time;
 
@@ -13,10 +13,13 @@ use crate::time::Time;
 pub struct Status {
     /// Sorted by name.
     pub providers: Vec<ProviderStatus>,
-    /// Calls in line.
+    /// Calls in the queue.
     pub waiting: usize,
-    /// The whole cluster's limit, if it has one.
+    /// The whole cluster's default limit, if it has one.
     pub limit: Option<LimitStatus>,
+    /// A sentence for each setting that a higher layer hides: the file's over the builder's, or the
+    /// handle's over either.
+    pub overridden: Vec<String>,
     /// Discovery's latest error, until a good change follows it. The last good set is in use.
     pub discovery_error: Option<String>,
     /// Whether discovery's stream has ended. The last set stays in use.
@@ -37,7 +40,7 @@ pub struct ProviderStatus {
     pub cause: Option<String>,
     /// Calls that it has not finished.
     pub in_flight: usize,
-    /// Its limit, if it has one; [`LimitStatus::available`] is its tokens.
+    /// Its default limit, if it has one; [`LimitStatus::available`] is its tokens.
     pub limit: Option<LimitStatus>,
     /// Attempts sent to it.
     pub sent: u64,
@@ -73,16 +76,17 @@ impl Status {
         self.providers.iter().find(|provider| provider.name == name)
     }
 
-    pub(super) fn of<S: ProviderService<Req>, Req>(shared: &Shared<S, Req>) -> Self {
-        let (snapshot, now) = (shared.board.snapshot.load(), shared.clock.now());
-        let discovery = shared.board.discovery.locked().clone();
+    pub(super) fn of<S: ProviderService<Req>, Req>(state: &ClusterState<S, Req>) -> Self {
+        let (snapshot, now) = (state.snapshot.load(), state.context.clock.now());
+        let discovery = state.snapshot.discovery.locked().clone();
         let providers = snapshot.fleet.iter().zip(&snapshot.members);
         Self {
             providers: providers
                 .map(|(provider, member)| ProviderStatus::of(provider, member, now))
                 .collect(),
-            waiting: shared.line.waiting(),
-            limit: snapshot.limiter.as_ref().map(|limiter| limiter.status(now)),
+            waiting: state.context.queue.waiting(),
+            limit: limit_status(&snapshot.limiters[0], now),
+            overridden: snapshot.policy.overridden.clone(),
             discovery_error: discovery.error,
             discovery_ended: discovery.ended,
         }
@@ -91,26 +95,30 @@ impl Status {
 
 impl ProviderStatus {
     fn of<S, Req>(provider: &Provider, member: &Member<S, Req>, now: Time) -> Self {
-        let presence = &provider.presence;
+        let (own, availability) = (&provider.state, &provider.state.availability);
         let state = match () {
-            () if presence.is_absent_by(Absence::NoService) => ProviderState::Failed,
-            () if !presence.is_present() => ProviderState::Down,
+            () if availability.is_down_for(DownReason::NoService) => ProviderState::Failed,
+            () if availability.is_down() => ProviderState::Down,
             () if provider.weight() == 0 => ProviderState::Drained,
-            () if presence.vitals.circuit.is_open() => ProviderState::Ejected,
-            () if presence.is_busy(None) => ProviderState::Busy,
+            () if provider.is_ejected() => ProviderState::Ejected,
+            () if availability.is_busy(None) => ProviderState::Busy,
             () => ProviderState::Ready,
         };
         Self {
             name: provider.name().to_owned(),
             weight: provider.weight(),
             state,
-            cause: presence.fault().map(|cause| cause.to_string()),
+            cause: availability.cause().map(|cause| cause.to_string()),
             in_flight: provider.in_flight(),
-            limit: member.limiter.as_ref().map(|limiter| limiter.status(now)),
-            sent: member.endpoint.sent(),
+            limit: limit_status(&member.limiters.default, now),
+            sent: own.sent(),
             failed: provider.failed(),
-            passed_over: presence.passed_over(),
-            latency: presence.vitals.percentiles(now),
+            passed_over: own.passed_over(),
+            latency: own.percentiles(now),
         }
     }
+}
+
+fn limit_status(limiters: &LimiterSet, now: Time) -> Option<LimitStatus> {
+    (!limiters.is_empty()).then(|| limiters.status(now))
 }

@@ -10,15 +10,15 @@ use crate::balance::{
     ConsistentHash, LatencyAware, LeastActive, LoadBalance, RingLayout, RoundRobin, Sticky,
     WeightedRandom,
 };
-use crate::cluster::Builder;
-use crate::directory::ProviderService;
-use crate::error::{ConfigError, ensure};
+use crate::error::{ConfigError, ensure, ensure_span};
+use crate::policy::CallPolicy;
 use crate::route::Invocation;
+use crate::tagged::Tagged;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(remote = "Self", default, deny_unknown_fields)]
 pub(super) struct BalanceConfig {
-    strategy: Strategy,
+    strategy: Option<Strategy>,
     sticky: bool,
     sample: Option<usize>,
     tolerance: Option<f32>,
@@ -47,18 +47,16 @@ enum Strategy {
 
 impl BalanceConfig {
     fn check(&self) -> Result<(), ConfigError> {
-        let hashes = matches!(
-            self.strategy,
-            Strategy::ConsistentHash | Strategy::DubboHash
-        );
-        let weighs_latency = self.strategy == Strategy::LatencyAware;
+        let strategy = self.strategy.unwrap_or_default();
+        let hashes = matches!(strategy, Strategy::ConsistentHash | Strategy::DubboHash);
+        let weighs_latency = strategy == Strategy::LatencyAware;
         ensure_used(
             "this strategy",
             &[
                 (
                     "sample",
                     self.sample.is_some(),
-                    weighs_latency || self.strategy == Strategy::LeastActive,
+                    weighs_latency || strategy == Strategy::LeastActive,
                 ),
                 ("tolerance", self.tolerance.is_some(), weighs_latency),
                 ("key", self.key.is_some(), hashes),
@@ -70,14 +68,15 @@ impl BalanceConfig {
             ],
         )?;
         ensure!(
-            self.key.is_some() || self.strategy != Strategy::ConsistentHash,
+            self.key.is_some() || strategy != Strategy::ConsistentHash,
             r#"consistent-hash needs a `key`, such as "header:x-user""#
         );
+        (self.warm_up).map_or(Ok(()), |period| ensure_span("warm_up", period.0))?;
         self.strategy::<AnyCall>().validate()
     }
 
-    pub(super) fn strategy<Req: Invocation + 'static>(&self) -> Arc<dyn LoadBalance<Req>> {
-        match self.strategy {
+    fn strategy<Req: Invocation + 'static>(&self) -> Arc<dyn LoadBalance<Req>> {
+        match self.strategy.unwrap_or_default() {
             Strategy::LatencyAware => {
                 let sampled = set(LatencyAware::new(), self.sample, LatencyAware::sample);
                 self.finish(set(sampled, self.tolerance, LatencyAware::tolerance))
@@ -119,12 +118,14 @@ impl BalanceConfig {
         Arc::new(if self.spill { hash.spill() } else { hash })
     }
 
-    pub(super) fn configure<S: ProviderService<Req> + 'static, Req: Send + 'static, C>(
-        &self,
-        builder: Builder<S, Req, C>,
-    ) -> Builder<S, Req, C> {
-        set(builder, self.warm_up, |builder, period| {
-            builder.warm_up(period.0)
-        })
+    /// Gives `policy` the strategy, if the section says anything of one.
+    pub(super) fn add_to<Req: Invocation + 'static>(&self, policy: &mut CallPolicy<Req>) {
+        let settings = Self {
+            warm_up: None,
+            ..self.clone()
+        };
+        if settings != Self::default() {
+            policy.balance = Some(Tagged::new(self.strategy()).made_from(settings));
+        }
     }
 }

@@ -1,31 +1,27 @@
 //! The `faults` section.
 
-use std::sync::Arc;
-
 use serde::Deserialize;
 
 use super::set;
-use super::value::{AnyCall, Span, deserialize_checked};
-use crate::cluster::{Builder, Failover, Hedge};
-use crate::directory::ProviderService;
-use crate::error::{ConfigError, ensure, ensure_ratio, ensure_span};
+use super::value::{AnyCall, Method, PlainOr, Span, Timeout, deserialize_checked};
+use crate::error::{ConfigError, ensure, ensure_ratio};
 use crate::health::{Breaker, Budget};
+use crate::policy::{CallPolicy, Hedge};
 use crate::route::Invocation;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(remote = "Self", default, deny_unknown_fields)]
 pub(super) struct FaultsConfig {
-    timeout: Option<Span>,
-    attempt_timeout: Option<Span>,
+    timeout: Option<Timeout>,
+    attempt_timeout: Option<Timeout>,
     retries: Option<u32>,
-    /// Method names, each of which may end in `*`.
-    repeatable: Vec<String>,
+    repeatable: Option<PlainOr<bool, Vec<Method>>>,
     budget: Option<f64>,
     budget_reserve: Option<u32>,
-    hedge: Option<HedgeConfig>,
+    hedge: Option<PlainOr<bool, HedgeConfig>>,
     fork: Option<u32>,
     breaker: BreakerConfig,
-    max_ejected: Option<f64>,
+    pub(super) max_ejected: Option<f64>,
 }
 
 deserialize_checked!(FaultsConfig);
@@ -53,90 +49,54 @@ struct BreakerConfig {
 
 impl FaultsConfig {
     fn check(&self) -> Result<(), ConfigError> {
-        for (setting, span) in [
-            ("timeout", self.timeout),
-            ("attempt_timeout", self.attempt_timeout),
-        ] {
-            span.map_or(Ok(()), |span| ensure_span(setting, span.0))?;
+        if let Some(PlainOr::Full(hedge)) = &self.hedge {
+            ensure!(
+                hedge.quantile.is_none() || hedge.after.is_none(),
+                "a hedge takes `quantile` or `after`, not both"
+            );
         }
-        ensure!(
-            self.hedge
-                .is_none_or(|hedge| hedge.quantile.is_none() || hedge.after.is_none()),
-            "a hedge takes `quantile` or `after`, not both"
-        );
         ensure!(
             self.breaker.slow_ratio.is_none() || self.breaker.slow_after.is_some(),
             "`slow_ratio` needs `slow_after`"
         );
         ensure_ratio("max_ejected", self.max_ejected.unwrap_or_default())?;
         self.breaker.settings().validate()?;
-        self.failover(Failover::<AnyCall>::copying(|_| None))
-            .validate()
+        let mut policy = CallPolicy::<AnyCall>::new();
+        self.add_to(&mut policy);
+        policy.validate()
     }
 
-    fn failover<Req: Invocation + 'static>(&self, failover: Failover<Req>) -> Failover<Req> {
-        let mut failover = set(
-            set(failover, self.retries, Failover::retries),
-            self.fork,
-            Failover::fork,
-        );
+    pub(super) fn add_to<Req: Invocation + 'static>(&self, policy: &mut CallPolicy<Req>) {
+        policy.timeout = self.timeout.map(|timeout| timeout.0);
+        policy.attempt_timeout = self.attempt_timeout.map(|timeout| timeout.0);
+        (policy.retries, policy.fork) = (self.retries, self.fork);
         if self.budget.is_some() || self.budget_reserve.is_some() {
             let Budget { ratio, reserve } = Budget::FOR_RETRIES;
-            failover = failover.budget(
-                Budget::ratio(self.budget.unwrap_or(ratio))
-                    .reserve(self.budget_reserve.unwrap_or(reserve)),
-            );
+            let budget = Budget::ratio(self.budget.unwrap_or(ratio));
+            policy.budget = Some(Some(budget.reserve(self.budget_reserve.unwrap_or(reserve))));
         }
-        if !self.repeatable.is_empty() {
-            let methods: Arc<[String]> = self.repeatable.clone().into();
-            failover = failover.repeatable(move |call: &Req| {
-                let fits = |name: &String| {
-                    name.strip_suffix('*')
-                        .map_or(name == call.method(), |start| {
-                            call.method().starts_with(start)
-                        })
-                };
-                methods.iter().any(fits)
-            });
+        policy.hedge = self.hedge.as_ref().map(|hedge| match hedge {
+            PlainOr::Plain(is_on) => is_on.then(Hedge::new),
+            PlainOr::Full(hedge) => Some(hedge.settings()),
+        });
+        match &self.repeatable {
+            Some(PlainOr::Plain(is_safe)) => policy.mark_all(*is_safe),
+            Some(PlainOr::Full(methods)) if !methods.is_empty() => {
+                let patterns = methods.iter().map(|method| &method.0);
+                policy.mark_methods(patterns);
+            }
+            _ => {}
         }
-        set(
-            failover,
-            self.hedge.map(HedgeConfig::settings),
-            Failover::hedge,
-        )
+        for mark in &mut policy.repeatable.items {
+            *mark = mark.clone().made_from(self.repeatable.clone());
+        }
     }
 
-    pub(super) fn configure<
-        S: ProviderService<Req> + 'static,
-        Req: Invocation + Send + 'static,
-        C,
-    >(
-        &self,
-        mut builder: Builder<S, Req, C>,
-    ) -> Result<Builder<S, Req, C>, ConfigError> {
-        builder = set(builder, self.timeout, |builder, timeout| {
-            builder.timeout(timeout.0)
-        });
-        builder = set(builder, self.attempt_timeout, |builder, timeout| {
-            builder.attempt_timeout(timeout.0)
-        });
-        builder = set(builder, self.max_ejected, Builder::max_ejected);
-        if self.breaker != BreakerConfig::default() {
-            builder = builder.breaker(
-                self.breaker
-                    .enabled
-                    .unwrap_or(true)
-                    .then(|| self.breaker.settings()),
-            );
-        }
-        let failover = builder
-            .take_failover()
-            .map(|failover| self.failover(failover));
-        ensure!(
-            failover.is_some() || (self.retries.unwrap_or(0) == 0 && self.repeatable.is_empty()),
-            "the configuration asks for further attempts, so call `failover` before `configure`"
-        );
-        Ok(set(builder, failover, Builder::failover))
+    /// The breaker, if the section says anything of one.
+    pub(super) fn breaker(&self) -> Option<Option<Breaker>> {
+        let is_enabled = self.breaker.enabled.unwrap_or(true);
+        (self.breaker != BreakerConfig::default())
+            .then(|| is_enabled.then(|| self.breaker.settings()))
     }
 }
 

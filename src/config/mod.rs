@@ -7,16 +7,21 @@ mod balance;
 mod dubbo;
 mod faults;
 mod limits;
+mod overrides;
 mod providers;
 mod quota;
 mod redis;
 mod reload;
+mod resolver;
 mod routes;
 mod sentinel;
 mod text;
 mod value;
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -24,20 +29,23 @@ use self::balance::BalanceConfig;
 pub use self::dubbo::{DubboConditions, DubboTags};
 use self::faults::FaultsConfig;
 use self::limits::LimitsConfig;
-use self::providers::ProviderList;
-use self::quota::Context;
+use self::overrides::OverrideList;
+use self::providers::{ProviderList, ensure_port};
+use self::quota::{Context, Limit, QuotaConfig};
 use self::redis::RedisConfig;
 pub use self::reload::{Reloader, Watch};
 use self::routes::RoutesConfig;
 pub use self::sentinel::SentinelRules;
 use self::text::Files;
 pub use self::text::Format;
+use self::value::{AnyCall, KeySource};
 pub use self::value::{Rate, Span};
-use crate::cluster::Builder;
-use crate::directory::{ProviderService, Update};
 use crate::error::{ConfigError, ensure};
-use crate::provider::Description;
+use crate::key::KeyFn;
+use crate::policy::{Failover, Layers, Policy, Rules};
+use crate::provider::{Description, split_address};
 use crate::route::Invocation;
+use crate::tagged::Tagged;
 
 /// A cluster's providers, strategy, limits, fault handling and routes.
 ///
@@ -51,7 +59,7 @@ use crate::route::Invocation;
 /// assert_eq!(config.providers().len(), 2);
 /// # Ok::<(), tower_cluster::ConfigError>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(
     default,
     deny_unknown_fields,
@@ -59,13 +67,16 @@ use crate::route::Invocation;
 )]
 pub struct Config {
     version: Version,
-    providers: ProviderList,
-    dns: Option<String>,
+    providers: Option<ProviderList>,
+    dns: Option<DnsName>,
     redis: Option<RedisConfig>,
     balance: BalanceConfig,
     limits: LimitsConfig,
     faults: FaultsConfig,
     routes: RoutesConfig,
+    overrides: OverrideList,
+    #[serde(skip)]
+    context: Context,
     #[serde(skip)]
     files: Files,
 }
@@ -89,12 +100,22 @@ impl Config {
 
     /// The providers that it lists.
     pub fn providers(&self) -> Vec<Description> {
-        self.providers.descriptions()
+        let each = |list: &ProviderList| list.descriptions(&self.context);
+        self.providers.as_ref().map_or(Vec::new(), each)
     }
 
     /// The DNS name that it gives in place of providers.
     pub fn dns(&self) -> Option<&str> {
-        self.dns.as_deref()
+        Some(&self.dns.as_ref()?.0)
+    }
+
+    /// Connects to the Redis that the configuration names, if it names one and has not yet done so.
+    #[cfg(feature = "redis")]
+    pub async fn connect(mut self) -> Result<Self, ConfigError> {
+        if let (Some(redis), None) = (&self.redis, &self.context.store) {
+            self.context.store = Some(redis.connect().await?);
+        }
+        Ok(self)
     }
 
     fn load_with(path: &Path, files: &mut Files) -> Result<Self, ConfigError> {
@@ -106,69 +127,126 @@ impl Config {
     }
 
     fn resolve_with(mut self, folder: &Path, files: &mut Files) -> Result<Self, ConfigError> {
+        match (&self.providers, &self.dns) {
+            (Some(list), Some(_)) => {
+                ensure!(list.is_empty(), "give `providers` or `dns`, not both");
+            }
+            (list, dns) => {
+                let is_empty = list.as_ref().is_some_and(ProviderList::is_empty);
+                ensure!(!is_empty || dns.is_some(), "`providers` is empty");
+            }
+        }
         ensure!(
-            self.dns.is_none() || self.providers.is_empty(),
-            "give `providers` or `dns`, not both"
+            self.redis.is_some() || self.all_limits().all(|limit| limit.shared.is_none()),
+            "a `shared` limit needs a `redis` section"
         );
         ensure!(
-            self.redis.is_some() || !self.limits.has_shared(&self.providers),
-            "a `shared` limit needs a `redis` section"
+            self.limits.inherit.is_none(),
+            "`limits.inherit` applies only to an override"
         );
         self.routes.resolve(folder, files)?;
         self.limits.resolve(folder, files)?;
         self.files = files.clone();
-        Ok(self)
+        // What no single section can tell is found by compiling the whole, as a cluster would.
+        let mut layers = Layers::<AnyCall>::default();
+        layers.builder = Rules::new().failover(Failover::copying(|_| None));
+        layers.set_source(&self.rules_as_connected())?;
+        Policy::new(&layers, None).map(|_| self)
     }
 
-    /// Everything that can change while a cluster runs, but the providers.
-    /// A strategy that is as `running` has it is left alone, and so keeps its state.
-    fn update<S, Req: Invocation + 'static>(
-        &self,
-        running: Option<&Self>,
-        update: Update<S, Req>,
-    ) -> Update<S, Req> {
-        let mut update = self
-            .routes
-            .update(self.limits.update(&self.context(), update));
-        if running.is_none_or(|running| running.balance != self.balance) {
-            update.balance = Some(self.balance.strategy());
+    /// Everything but the providers, as one layer of settings.
+    fn rules<Req: Invocation + 'static>(&self) -> Result<Rules<Req>, ConfigError> {
+        #[cfg(feature = "redis")]
+        ensure!(
+            self.redis.is_none() || self.context.store.is_some(),
+            "the configuration uses Redis, so call `Config::connect` first"
+        );
+        ensure!(
+            self.redis.is_none() || cfg!(feature = "redis"),
+            "`redis` in a configuration needs the `redis` feature"
+        );
+        Ok(self.rules_as_connected())
+    }
+
+    fn rules_as_connected<Req: Invocation + 'static>(&self) -> Rules<Req> {
+        let mut rules = Rules::new();
+        self.balance.add_to(&mut rules.defaults);
+        self.limits.add_to(&mut rules.defaults, &self.context);
+        self.faults.add_to(&mut rules.defaults);
+        for entry in &self.overrides.0 {
+            entry.add_to(&mut rules, &self.context, |test| {
+                self.routes.with_consumer(test)
+            });
         }
-        update
+        let mut routes = self.routes.clone();
+        // SRV priorities are tiers.
+        routes.tiers |= self.dns.as_ref().is_some_and(DnsName::is_srv);
+        let mut keys: BTreeSet<_> = self.all_limits().flat_map(|limit| &limit.per_key).collect();
+        keys.extend(self.limits.sentinel.as_ref().map(|_| &KeySource::Method));
+        let named = |key: &KeySource| {
+            let reader: KeyFn<Req> = Tagged::new(Arc::new(key.reader()));
+            (key.name(), reader.made_from(key.clone()))
+        };
+        let cluster = &mut rules.cluster;
+        cluster.routes.items = routes.routers();
+        cluster.named_keys.items = keys.into_iter().map(named).collect();
+        cluster.max_waiting = self.limits.max_waiting;
+        (cluster.breaker, cluster.max_ejected) = (self.faults.breaker(), self.faults.max_ejected);
+        cluster.warm_up = self.balance.warm_up.map(|period| Some(period.0));
+        rules
     }
 
-    /// The providers, with quotas that count by the keys that the cluster reads.
-    fn descriptions(&self) -> Vec<Description> {
-        self.providers.descriptions_with(&self.context())
-    }
-
-    fn context(&self) -> Context {
-        Context {
-            keys: self.limits.keys(&self.providers),
-            #[cfg(feature = "redis")]
-            store: self.redis.as_ref().and_then(|redis| redis.store.clone()),
-        }
+    /// Every limit in the file, wherever it stands.
+    fn all_limits(&self) -> impl Iterator<Item = &Limit> {
+        let sections = self.overrides.0.iter().map(|entry| &entry.limits);
+        (sections
+            .chain([&self.limits])
+            .flat_map(LimitsConfig::quotas))
+        .chain(self.providers.iter().flat_map(ProviderList::quotas))
+        .flat_map(QuotaConfig::limits)
     }
 }
 
-impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Builder<S, Req, C> {
-    /// Takes the strategy, limits, fault handling and routes from `config`, but not the providers.
-    ///
-    /// For retries, call [`failover`](Self::failover) first, to say how a request is copied.
-    pub fn configure(self, config: &Config) -> Result<Self, ConfigError> {
-        if let Some(setter) = self.live_setting() {
-            return Err(ConfigError::new(format_args!(
-                "the configuration would replace the builder's `{setter}`; move that setting into it"
-            )));
-        }
-        config
-            .redis
-            .as_ref()
-            .map_or(Ok(()), RedisConfig::ensure_connected)?;
-        let builder = config.limits.configure(
-            &config.providers,
-            self.update(|update| config.update(None, update)),
-        )?;
-        config.faults.configure(config.balance.configure(builder))
+impl fmt::Debug for Config {
+    /// URLs, parameters and the keys of exceptions can all be secrets, so few values are shown.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("providers", &self.providers())
+            .field("dns", &self.dns())
+            .field("balance", &self.balance)
+            .field("faults", &self.faults)
+            .field("overrides", &self.overrides.0.len())
+            .finish_non_exhaustive()
+    }
+}
+
+/// `host:port`, or the name of SRV records.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+struct DnsName(String);
+
+impl DnsName {
+    fn is_srv(&self) -> bool {
+        self.0.starts_with('_')
+    }
+}
+
+impl TryFrom<String> for DnsName {
+    type Error = ConfigError;
+
+    fn try_from(text: String) -> Result<Self, ConfigError> {
+        let name = Self(text);
+        let (host, port) = split_address(&name.0);
+        ensure_port(&name.0)?;
+        ensure!(
+            !host.is_empty()
+                && !host.contains([' ', '/', '@'])
+                && port.map_or(name.is_srv(), |port| !name.is_srv()
+                    && port.parse::<u16>().is_ok()),
+            r#"expected a name such as "shop.internal:443" or "_grpc._tcp.shop.internal", not {:?}"#,
+            name.0
+        );
+        Ok(name)
     }
 }
 

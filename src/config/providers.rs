@@ -1,17 +1,18 @@
 //! The `providers` list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer};
 
 use super::quota::{Context, QuotaConfig};
 use super::set;
-use super::value::{ShortOrLong, Span};
+use super::value::{ShortOrLong, Span, deserialize_list};
+use crate::balance::MAX_MEMBERS;
 use crate::error::{ConfigError, ensure};
-use crate::provider::Description;
+use crate::provider::{Description, split_address};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct ProviderList(Vec<Entry>);
 
 impl ProviderList {
@@ -23,11 +24,7 @@ impl ProviderList {
         self.0.iter().filter_map(|entry| entry.0.quota.as_ref())
     }
 
-    pub(super) fn descriptions(&self) -> Vec<Description> {
-        self.descriptions_with(&Context::default())
-    }
-
-    pub(super) fn descriptions_with(&self, context: &Context) -> Vec<Description> {
+    pub(super) fn descriptions(&self, context: &Context) -> Vec<Description> {
         // Each was checked when it was read.
         self.0
             .iter()
@@ -36,11 +33,41 @@ impl ProviderList {
     }
 }
 
+impl<'de> Deserialize<'de> for ProviderList {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut names = HashSet::new();
+        let check = |entry: &Entry| {
+            let name = entry.0.description(&Context::default())?.name;
+            ensure!(
+                names.insert(name.clone()),
+                "the provider {name:?} is listed twice"
+            );
+            ensure!(
+                names.len() <= MAX_MEMBERS,
+                "a cluster holds at most {MAX_MEMBERS} providers"
+            );
+            Ok(())
+        };
+        deserialize_list(deserializer, "a list of providers", check).map(Self)
+    }
+}
+
+/// Fails if `address` ends in a number that is no port. Other names are the transport's to judge.
+pub(super) fn ensure_port(address: &str) -> Result<(), ConfigError> {
+    let (_, port) = split_address(address.trim_end_matches('/'));
+    let number = port.filter(|port| !port.is_empty() && port.bytes().all(|b| b.is_ascii_digit()));
+    ensure!(
+        number.is_none_or(|port| port.parse::<u16>().is_ok()),
+        "the port of {address:?} must be at most 65535"
+    );
+    Ok(())
+}
+
 /// A provider's address, or a table with that and more.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Entry(Table);
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Table {
     address: String,
@@ -61,6 +88,7 @@ impl Table {
             None | Some(("http" | "https", _)) => Description::new(address),
             Some(_) => Description::from_dubbo_url(address)?,
         };
+        ensure_port(provider.name())?;
         provider.params.extend(self.params.clone());
         provider = set(
             set(provider, self.weight, Description::weight),

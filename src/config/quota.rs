@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 
@@ -16,16 +17,15 @@ use crate::limit::{
 const MAX_STACK: usize = 16;
 
 /// What a quota needs from the rest of its file.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Context {
-    pub(super) keys: Vec<KeySource>,
     #[cfg(feature = "redis")]
     pub(super) store: Option<crate::limit::shared::Store>,
 }
 
 /// A quota as a file gives it: a rate such as `"100/s"`, a table, or a list of limits to stack.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct QuotaConfig(Vec<Limit>);
+#[derive(Clone, PartialEq)]
+pub(super) struct QuotaConfig(Arc<[Limit]>);
 
 impl QuotaConfig {
     /// Its limits, with those of their exceptions.
@@ -41,6 +41,7 @@ impl QuotaConfig {
     pub(super) fn within(&self, context: &Context) -> AnyQuota {
         AnyQuota::all(self.0.iter().map(|limit| limit.quota(context)))
             .unwrap_or_else(super::sentinel::unlimited)
+            .made_from((self.clone(), context.clone()))
     }
 }
 
@@ -60,7 +61,7 @@ impl TryFrom<Limit> for QuotaConfig {
     type Error = ConfigError;
 
     fn try_from(limit: Limit) -> Result<Self, ConfigError> {
-        limit.check().map(|()| Self(vec![limit]))
+        limit.check().map(|()| Self([limit].into()))
     }
 }
 
@@ -91,21 +92,21 @@ impl<'de> Deserialize<'de> for QuotaConfig {
             ) -> Result<QuotaConfig, A::Error> {
                 let mut limits = Vec::new();
                 while let Some(QuotaConfig(more)) = list.next_element()? {
-                    limits.extend(more);
+                    limits.extend_from_slice(&more);
                     if limits.len() > MAX_STACK {
                         return Err(serde::de::Error::custom(format_args!(
                             "at most {MAX_STACK} limits can be stacked"
                         )));
                     }
                 }
-                Ok(QuotaConfig(limits))
+                Ok(QuotaConfig(limits.into()))
             }
         }
         deserializer.deserialize_any(Stack)
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Limit {
     algorithm: Option<Kind>,
@@ -301,13 +302,7 @@ impl Limit {
         let Some(source) = &self.per_key else {
             return AnyQuota::new(algorithm);
         };
-        let keyed = algorithm.per_key().key_position(
-            context
-                .keys
-                .iter()
-                .position(|key| key == source)
-                .unwrap_or(0),
-        );
+        let keyed = algorithm.per_key().key_name(source.name());
         let keyed = set(keyed, self.max_keys, Keyed::max_keys);
         let keyed = self.except.iter().fold(keyed, |keyed, (key, quota)| {
             keyed.except(key, quota.within(context))

@@ -1,14 +1,14 @@
 //! The `redis` section.
 
-use std::fmt;
-
 use serde::Deserialize;
 
-use super::value::Span;
-use crate::error::{ConfigError, ensure};
+use super::value::{Span, deserialize_checked};
+use crate::error::{ConfigError, ensure, ensure_span};
+#[cfg(feature = "redis")]
+use crate::limit::shared::{Store, StoreBuilder};
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(remote = "Self", default, deny_unknown_fields)]
 pub(super) struct RedisConfig {
     url: Option<String>,
     cluster: Vec<String>,
@@ -16,73 +16,39 @@ pub(super) struct RedisConfig {
     master: Option<String>,
     timeout: Option<Span>,
     prefix: Option<String>,
-    #[cfg(feature = "redis")]
-    #[serde(skip)]
-    pub(super) store: Option<crate::limit::shared::Store>,
 }
+
+deserialize_checked!(RedisConfig);
 
 impl RedisConfig {
-    pub(super) fn ensure_connected(&self) -> Result<(), ConfigError> {
-        #[cfg(feature = "redis")]
+    fn check(&self) -> Result<(), ConfigError> {
+        let (is_cluster, has_sentinels) = (!self.cluster.is_empty(), !self.sentinels.is_empty());
+        let layouts = [self.url.is_some(), is_cluster, has_sentinels];
         ensure!(
-            self.store.is_some(),
-            "the configuration uses Redis, so call `Config::connect` first"
+            layouts.iter().filter(|&&is| is).count() == 1 && has_sentinels == self.master.is_some(),
+            "`redis` takes `url`, or `cluster`, or `sentinels` with `master`"
         );
+        let mut urls = self.url.iter().chain(&self.cluster).chain(&self.sentinels);
         ensure!(
-            cfg!(feature = "redis"),
-            "`redis` in a configuration needs the `redis` feature"
+            urls.all(|text| url::Url::parse(text).is_ok_and(|url| !url.cannot_be_a_base())),
+            r#"a Redis address must be a URL such as "redis://host:6379""#
         );
-        Ok(())
+        (self.timeout).map_or(Ok(()), |span| ensure_span("the store's timeout", span.0))
     }
 
-    /// Takes over the running configuration's connection.
-    pub(super) fn inherit(&mut self, running: &Self) {
-        #[cfg(feature = "redis")]
-        self.store.clone_from(&running.store);
-        #[cfg(not(feature = "redis"))]
-        let _ = running;
-    }
-}
-
-#[cfg(feature = "redis")]
-impl super::Config {
-    /// Connects to the Redis that the configuration names, if it names one.
-    pub async fn connect(mut self) -> Result<Self, ConfigError> {
-        use crate::limit::shared::{Store, StoreBuilder};
-        if let Some(redis) = &mut self.redis {
-            let builder = match (
-                &redis.url,
-                &redis.cluster[..],
-                &redis.sentinels[..],
-                &redis.master,
-            ) {
-                (Some(url), [], [], None) => Store::single(url),
-                (None, nodes @ [_, ..], [], None) => Store::cluster(nodes),
-                (None, [], sentinels @ [_, ..], Some(master)) => Store::sentinel(sentinels, master),
-                _ => {
-                    return Err(ConfigError::new(
-                        "`redis` takes `url`, or `cluster`, or `sentinels` with `master`",
-                    ));
-                }
-            };
-            let builder = super::set(
-                builder,
-                redis.timeout.map(|span| span.0),
-                StoreBuilder::timeout,
-            );
-            redis.store = Some(
-                super::set(builder, redis.prefix.as_deref(), StoreBuilder::prefix)
-                    .connect()
-                    .await?,
-            );
-        }
-        Ok(self)
-    }
-}
-
-/// URLs hold passwords.
-impl fmt::Debug for RedisConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RedisConfig").finish_non_exhaustive()
+    #[cfg(feature = "redis")]
+    pub(super) async fn connect(&self) -> Result<Store, ConfigError> {
+        let builder = match (&self.url, &self.master) {
+            (Some(url), _) => Store::single(url),
+            (None, Some(master)) => Store::sentinel(&self.sentinels, master),
+            (None, None) => Store::cluster(&self.cluster),
+        };
+        let builder = super::set(
+            builder,
+            self.timeout.map(|span| span.0),
+            StoreBuilder::timeout,
+        );
+        let builder = super::set(builder, self.prefix.as_deref(), StoreBuilder::prefix);
+        builder.connect().await
     }
 }

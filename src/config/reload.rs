@@ -1,120 +1,91 @@
 //! Bringing a running cluster into line with a changed configuration.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, spawn_blocking};
 
+use super::resolver::{ConfigResolver, Reload};
 use super::{Config, Files};
 use crate::cluster::{Builder, Cluster, Handle};
-use crate::directory::{Connect, ProviderService, Update};
-use crate::error::{ConfigError, ensure};
-use crate::provider::Description;
+use crate::discovery::{Connect, follow_resolver};
+use crate::error::{ConfigError, ConfigErrorKind, UpdateError};
+use crate::policy::Policy;
+use crate::provider::{Description, ProviderService};
 use crate::route::Invocation;
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 use crate::trace::event;
 
 /// How often watched files are read. A change counts once two readings agree.
 const POLL: Duration = Duration::from_millis(500);
 
-/// Says why a provider's address will not do.
-pub(crate) type Vet = Arc<dyn Fn(&Description) -> Result<(), ConfigError> + Send + Sync>;
-
 /// Applies new configurations to the cluster that it was built with.
 ///
-/// Providers, weights, quotas, routes and the strategy change together, with no call dropped and
-/// no token, health record or counter lost. Any other change is rejected by name.
+/// Every setting can change. No call is dropped, and no token, health record or counter is lost.
 pub struct Reloader<S: ProviderService<Req>, Req> {
     handle: Handle<S, Req>,
     running: Config,
-    connect: Connect<S>,
-    vet: Vet,
+    reloads: mpsc::Sender<Reload<Req>>,
 }
 
 type Configured<S, Req, C> = Result<(Cluster<S, Req, C>, Reloader<S, Req>), ConfigError>;
 
+/// # Configuration files
 impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Builder<S, Req, C> {
+    /// Takes every setting from `config` but the providers. They lie over the builder's own: its
+    /// values replace the builder's, and its routes and limits apply as well as the builder's.
+    ///
+    /// For retries, call [`failover`](Self::failover) first, to say how a request is copied.
+    pub fn configure(mut self, config: &Config) -> Result<Self, ConfigError> {
+        let rules = config.rules()?;
+        self.layers().set_source(&rules)?;
+        // The builder's own settings may not be whole yet, so only its failover is taken in.
+        let mut alone = crate::policy::Layers::default();
+        alone.builder.defaults.failover = self.call_policy().failover.clone();
+        alone.set_source(&rules)?;
+        Policy::new(&alone, None).map(|_| self)
+    }
+
     /// Builds the whole cluster from `config`, with `connect` making each provider's service.
     pub fn config(
         self,
         config: Config,
         connect: impl Fn(&Description) -> S + Send + Sync + 'static,
     ) -> Configured<S, Req, C> {
-        ensure!(
-            config.dns.is_none(),
-            "`dns` works with the HTTP and gRPC clients; here, list `providers`"
-        );
-        self.config_with(
-            config,
-            Arc::new(move |provider| connect(provider)),
-            Arc::new(|_| Ok(())),
-            None,
-        )
+        self.config_with(config, Arc::new(move |provider| Ok(connect(provider))))
     }
 
-    pub(crate) fn config_with(
-        self,
-        config: Config,
-        connect: Connect<S>,
-        vet: Vet,
-        source: Option<crate::directory::Source<S>>,
-    ) -> Configured<S, Req, C> {
-        let providers = providers(&config, &connect, &vet)?;
-        let cluster = self.configure(&config)?.update(providers).build(source)?;
-        let handle = cluster.handle();
-        Ok((
-            cluster,
-            Reloader {
-                handle,
-                running: config,
-                connect,
-                vet,
-            },
-        ))
+    pub(crate) fn config_with(self, config: Config, connect: Connect<S>) -> Configured<S, Req, C> {
+        let ((reloads, inbox), (first, mut result)) = (mpsc::channel(1), Reload::new(&config)?);
+        reloads.try_send(first).ok();
+        let source = follow_resolver(ConfigResolver::new(inbox), connect);
+        // Building takes in what the resolver has ready, so the result is known by then.
+        let cluster = self.configure(&config)?.build(Vec::new(), Some(source))?;
+        if let Ok(Err(UpdateError::Rejected(error))) = result.try_recv() {
+            return Err(error);
+        }
+        let reloader = Reloader {
+            handle: cluster.handle(),
+            running: config,
+            reloads,
+        };
+        Ok((cluster, reloader))
     }
-}
-
-/// Adds the file's providers to an update.
-fn providers<S: 'static, Req>(
-    config: &Config,
-    connect: &Connect<S>,
-    vet: &Vet,
-) -> Result<impl FnOnce(Update<S, Req>) -> Update<S, Req> + use<S, Req>, ConfigError> {
-    let (listed, connect) = (config.descriptions(), Arc::clone(connect));
-    ensure!(
-        config.dns.is_some() || !listed.is_empty(),
-        "the configuration has no `providers` and no `dns`"
-    );
-    listed.iter().try_for_each(&**vet)?;
-    Ok(move |update: Update<S, Req>| match listed.is_empty() {
-        true => update,
-        false => update.reconcile_by(listed, connect),
-    })
 }
 
 impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reloader<S, Req> {
-    /// Applies `config`, or rejects it whole.
-    pub async fn reload(&mut self, mut config: Config) -> Result<(), ConfigError> {
-        config
-            .redis
-            .iter_mut()
-            .zip(&self.running.redis)
-            .for_each(|(new, running)| new.inherit(running));
-        ensure!(
-            config.redis == self.running.redis,
-            "the redis section cannot change while the cluster runs; build a new cluster"
-        );
-        for ((setting, was), (_, is)) in fixed(&self.running).into_iter().zip(fixed(&config)) {
-            ensure!(
-                was == is,
-                "{setting} cannot change while the cluster runs; build a new cluster"
-            );
+    /// Applies `config`, or rejects it whole. If its `redis` section has changed, this connects first.
+    pub async fn reload(&mut self, mut config: Config) -> Result<(), UpdateError> {
+        if config.redis == self.running.redis {
+            config.context = self.running.context.clone();
         }
-        let update = providers(&config, &self.connect, &self.vet)?(Update::new());
-        self.handle
-            .apply(config.update(Some(&self.running), update))
-            .await?;
+        #[cfg(feature = "redis")]
+        let config = config.connect().await?;
+        let (reload, result) = Reload::new(&config)?;
+        self.reloads.send(reload).await.ok();
+        result.await.unwrap_or(Err(UpdateError::Closed))?;
         self.running = config;
         Ok(())
     }
@@ -166,8 +137,17 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
             seen = tried.clone();
             let result = match loaded {
                 Ok(config) => self.reload(config).await,
-                Err(error) => Err(error),
+                Err(error) => Err(error.into()),
             };
+            let result = match result {
+                Ok(()) => Ok(()),
+                Err(UpdateError::Rejected(error)) => Err(error),
+                Err(UpdateError::Closed) => return None,
+            };
+            // The file is right and its Redis is down, so it is tried again.
+            if (result.as_ref()).is_err_and(|error| error.kind() == ConfigErrorKind::Unavailable) {
+                tried = Files::default();
+            }
             match &result {
                 Ok(()) => event!(INFO, "configuration reloaded"),
                 Err(error) => event!(
@@ -179,14 +159,6 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
             *error.locked() = result.err();
         }
     }
-}
-
-fn fixed(config: &Config) -> Vec<(&'static str, String)> {
-    let mut fixed = config.limits.fixed(&config.providers).to_vec();
-    fixed.push(("dns", format!("{:?}", config.dns)));
-    fixed.push(("balance.warm_up", format!("{:?}", config.balance.warm_up)));
-    fixed.push(("the faults section", format!("{:?}", config.faults)));
-    fixed
 }
 
 impl<S: ProviderService<Req>, Req> fmt::Debug for Reloader<S, Req> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -9,11 +10,11 @@ use super::dubbo::{DubboConditions, DubboTags};
 use super::set;
 use super::text::{Files, Format};
 use super::value::{AnyCall, KeySource, ShortOrLong, deserialize_checked};
-use crate::directory::Update;
 use crate::error::{ConfigError, ensure};
 use crate::route::{
     Condition, Conditions, Invocation, Router, Split, Tags, Tiers, Zones, holds_for_provider,
 };
+use crate::tagged::Tagged;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -25,7 +26,7 @@ pub(super) struct RoutesConfig {
     #[serde(skip)]
     dubbo_rules: Vec<Condition>,
     split: Option<SplitConfig>,
-    tiers: bool,
+    pub(super) tiers: bool,
     zone: Option<String>,
 }
 
@@ -126,40 +127,28 @@ impl RoutesConfig {
             let load = |path| files.load(&folder.join(path), Some(Format::Yaml));
             tags.dubbo_groups = tags.dubbo_rule.as_ref().map(load).transpose()?;
         }
-        self.update(Update::<(), AnyCall>::new()).validate()
+        Ok(())
     }
 
-    pub(super) fn update<S, Req: Invocation + 'static>(
-        &self,
-        update: Update<S, Req>,
-    ) -> Update<S, Req> {
-        let mut update = set(
-            update.no_routes(),
-            self.tags.as_ref().map(TagsConfig::router),
-            Update::route,
-        );
-        let rules: Vec<_> = self
-            .conditions
-            .iter()
-            .map(|rule| &rule.0)
-            .chain(&self.dubbo_rules)
-            .cloned()
-            .collect();
-        if !rules.is_empty() {
-            let router = Conditions::new(rules);
-            update = update.route(
-                self.consumer
-                    .iter()
-                    .fold(router, |router, (key, value)| router.consumer(key, value)),
-            );
-        }
-        update = set(
-            update,
-            self.split.as_ref().map(SplitConfig::router),
-            Update::route,
-        );
-        update = set(update, self.tiers.then(Tiers::new), Update::route);
-        set(update, self.zone.as_ref().map(Zones::prefer), Update::route)
+    pub(super) fn routers<Req: Invocation + 'static>(self) -> Vec<Tagged<dyn Router<Req>>> {
+        let rules = self.conditions.iter().map(|rule| &rule.0);
+        let rules: Vec<_> = rules.chain(&self.dubbo_rules).cloned().collect();
+        let routers: [Option<Arc<dyn Router<Req>>>; _] = [
+            (self.tags.as_ref()).map(|tags| Arc::new(tags.router()) as _),
+            (!rules.is_empty()).then(|| Arc::new(self.with_consumer(Conditions::new(rules))) as _),
+            (self.split.as_ref()).map(|split| Arc::new(split.router()) as _),
+            self.tiers.then(|| Arc::new(Tiers::new()) as _),
+            (self.zone.as_ref()).map(|zone| Arc::new(Zones::prefer(zone)) as _),
+        ];
+        let section = Arc::new(self);
+        let tag = |(place, router): (usize, Arc<dyn Router<Req>>)| {
+            Tagged::new(router).made_from((place, Arc::clone(&section)))
+        };
+        routers.into_iter().flatten().enumerate().map(tag).collect()
+    }
+
+    pub(super) fn with_consumer(&self, conditions: Conditions) -> Conditions {
+        (self.consumer.iter()).fold(conditions, |all, (key, value)| all.consumer(key, value))
     }
 }
 

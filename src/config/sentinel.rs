@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::text::Format;
-use super::value::deserialize_checked;
+use super::value::{KeySource, deserialize_checked};
 use crate::error::{ConfigError, ensure};
 use crate::limit::{
-    Algorithm, AnyQuota, Ask, Concurrency, Grant, LeakyBucket, LimitStatus, Quota, SlidingWindow,
-    Wait, WarmUp, locked_quota,
+    Algorithm, AnyQuota, Ask, Concurrency, Grant, Keyed, LeakyBucket, LimitStatus, Quota,
+    Signature, SlidingWindow, Wait, WarmUp, locked_quota,
 };
 use crate::time::Time;
 
@@ -40,16 +40,25 @@ impl SentinelRules {
     /// One quota for all of the rules, which takes a call's first key as the resource.
     /// A resource without a rule is not limited.
     pub fn quota(&self) -> AnyQuota {
+        AnyQuota::new(self.keyed())
+    }
+
+    /// The same, with a call's method as the resource.
+    pub(super) fn by_method(&self) -> AnyQuota {
+        AnyQuota::new(self.keyed().key_name(KeySource::Method.name())).made_from(self.clone())
+    }
+
+    fn keyed(&self) -> Keyed<Constant> {
         let each = self.0.iter().filter_map(|(resource, rules)| {
             Some((resource, AnyQuota::all(rules.iter().map(FlowRule::quota))?))
         });
         let others = Constant { open: true }.per_key().max_keys(1024);
-        AnyQuota::new(each.fold(others, |keyed, (resource, quota)| {
+        each.fold(others, |keyed, (resource, quota)| {
             keyed.except(resource, quota)
-        }))
+        })
     }
 
-    /// The longest that any rule lets a call wait. The line's `max_wait` must be at least this.
+    /// The longest that any rule lets a call wait. The throttle's `max_wait` must be at least this.
     pub fn longest_wait(&self) -> Duration {
         self.0
             .values()
@@ -185,7 +194,7 @@ impl Constant {
     }
 }
 
-locked_quota!(Constant);
+locked_quota!(Constant, |_| Signature::default());
 
 impl Algorithm for Constant {
     type State = ();

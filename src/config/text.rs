@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::error::{ConfigError, ensure};
+use crate::error::{ConfigError, ConfigErrorKind, ensure};
 
 const MAX_BYTES: usize = 8 << 20;
 const MAX_YAML_DEPTH: usize = 32;
@@ -63,7 +63,10 @@ impl Format {
                     .map_err(|error| error.to_string())
             }
         };
-        parsed.map_err(|message| ConfigError::new(with_suggestion(message)))
+        parsed.map_err(|message| {
+            let error = ConfigError::new(without_value(&message));
+            ConfigError::new(with_suggestion(error.to_string()))
+        })
     }
 
     fn of(path: &Path) -> Result<Self, ConfigError> {
@@ -80,6 +83,15 @@ impl Format {
                 "the name must end in .toml, .yaml, .yml or .json",
             )),
         }
+    }
+}
+
+/// Drops the text from serde's `invalid type: string "…", expected …`, since it may be a secret.
+fn without_value(message: &str) -> String {
+    let parts = message.split_once("invalid type: string \"");
+    match parts.and_then(|(start, rest)| Some((start, rest.rsplit_once("\", expected")?.1))) {
+        Some((start, expected)) => format!("{start}invalid type: string, expected{expected}"),
+        None => message.to_owned(),
     }
 }
 
@@ -146,6 +158,7 @@ fn fingerprint(text: &Result<String, ConfigError>) -> Result<u128, ConfigError> 
 }
 
 fn read(path: &Path) -> Result<String, ConfigError> {
-    let file = std::fs::File::open(path).map_err(ConfigError::new)?;
-    std::io::read_to_string(file.take(MAX_BYTES as u64 + 1)).map_err(ConfigError::new)
+    std::fs::File::open(path)
+        .and_then(|file| std::io::read_to_string(file.take(MAX_BYTES as u64 + 1)))
+        .map_err(|error| ConfigError::of_kind(ConfigErrorKind::Io, error))
 }

@@ -1,15 +1,17 @@
 //! Values as people write them.
 
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::marker::PhantomData;
 use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{self, Deserialize, Deserializer, Visitor};
+use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, IntoDeserializer, Visitor};
 
 use crate::error::{ConfigError, ensure};
 use crate::key::Key;
+use crate::policy::MethodPattern;
 use crate::route::Invocation;
 
 /// A length of time with its unit, such as `"500ms"`, `"1.5s"` or `"2m 30s"`.
@@ -30,6 +32,33 @@ impl FromStr for Span {
             "a duration must be at most 100 years, not {text:?}"
         );
         Ok(Self(span))
+    }
+}
+
+/// A duration, or `"none"` for no limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Timeout(pub(super) Option<Duration>);
+
+impl FromStr for Timeout {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        match text.trim() {
+            "none" => Ok(Self(None)),
+            span => span.parse().map(|Span(span)| Self(Some(span))),
+        }
+    }
+}
+
+/// A method pattern as it was written, which is how the request's type judges it, and as it reads.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Method(pub(super) String, pub(super) MethodPattern);
+
+impl FromStr for Method {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        text.parse().map(|pattern| Self(text.to_owned(), pattern))
     }
 }
 
@@ -74,7 +103,7 @@ impl FromStr for Rate {
 }
 
 /// Where in a request a key is.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum KeySource {
     Method,
     Attachment(String),
@@ -83,6 +112,11 @@ pub(super) enum KeySource {
 }
 
 impl KeySource {
+    /// Tells this key from others across reloads, and from every position.
+    pub(super) fn name(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(self) | 1 << 63
+    }
+
     pub(super) fn reader<Req: Invocation>(
         &self,
     ) -> impl Fn(&Req) -> Key<'_> + Send + Sync + use<Req> {
@@ -206,10 +240,104 @@ macro_rules! deserialize_from_text {
 
 deserialize_from_text! {
     Span => r#"a duration with its unit, such as "500ms""#,
+    Timeout => r#"a duration with its unit, such as "500ms", or "none""#,
+    Method => r#"a method such as "shop.Cart/Get""#,
     Rate => r#"a rate with its unit, such as "100/s""#,
     KeySource => r#"a key such as "header:x-user""#,
     crate::route::Condition => r#"a condition such as "method = get => zone = east""#,
     super::address_pattern::AddressPattern => r#"an address such as "10.0.0.7:80""#,
+}
+
+/// A plain value such as `false` or `10`, or else the longer form of a setting.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum PlainOr<P, T> {
+    Plain(P),
+    Full(T),
+}
+
+impl<'de, P: Deserialize<'de>, T: Deserialize<'de>> Deserialize<'de> for PlainOr<P, T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Unlike `#[serde(untagged)]`, this keeps the error of the form that was meant.
+        struct ByShape<P, T>(PhantomData<(P, T)>);
+        impl<'de, P: Deserialize<'de>, T: Deserialize<'de>> Visitor<'de> for ByShape<P, T> {
+            type Value = PlainOr<P, T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a flag, a whole number, text, a list or a table")
+            }
+
+            fn visit_bool<E: de::Error>(self, flag: bool) -> Result<Self::Value, E> {
+                P::deserialize(flag.into_deserializer()).map(PlainOr::Plain)
+            }
+
+            fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self::Value, E> {
+                P::deserialize(number.into_deserializer()).map(PlainOr::Plain)
+            }
+
+            fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self::Value, E> {
+                P::deserialize(number.into_deserializer()).map(PlainOr::Plain)
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                T::deserialize(text.into_deserializer()).map(PlainOr::Full)
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(SeqAccessDeserializer::new(list)).map(PlainOr::Full)
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(map)).map(PlainOr::Full)
+            }
+        }
+        deserializer.deserialize_any(ByShape(PhantomData))
+    }
+}
+
+/// Reads a list, and runs `check` on each item while the parser still knows that item's line.
+pub(super) fn deserialize_list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+    expecting: &'static str,
+    mut check: impl FnMut(&T) -> Result<(), ConfigError>,
+) -> Result<Vec<T>, D::Error> {
+    type Check<'a, T> = &'a mut dyn FnMut(&T) -> Result<(), ConfigError>;
+    struct List<'a, T>(&'static str, Check<'a, T>);
+    struct Item<'a, T>(Check<'a, T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<'_, T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str(self.0)
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, mut list: A) -> Result<Vec<T>, A::Error> {
+            std::iter::from_fn(|| list.next_element_seed(Item(self.1)).transpose()).collect()
+        }
+    }
+
+    impl<'de, T: Deserialize<'de>> DeserializeSeed<'de> for Item<'_, T> {
+        type Value = T;
+
+        fn deserialize<D: Deserializer<'de>>(self, item: D) -> Result<T, D::Error> {
+            item.deserialize_newtype_struct("item", self)
+        }
+    }
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for Item<'_, T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("an item")
+        }
+
+        fn visit_newtype_struct<D: Deserializer<'de>>(self, item: D) -> Result<T, D::Error> {
+            let item = T::deserialize(item)?;
+            (self.0)(&item).map(|()| item).map_err(de::Error::custom)
+        }
+    }
+
+    deserializer.deserialize_seq(List(expecting, &mut check))
 }
 
 /// Implements `Deserialize` for a type whose derived form is `#[serde(remote = "Self")]`, and runs

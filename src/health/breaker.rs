@@ -1,14 +1,16 @@
-//! The circuit breaker. It judges by the last calls, not the last seconds, so that a success on a
-//! healthy provider reads no clock and writes nothing.
+//! The circuit breaker: closed, open, or half-open while one probe is out.
+//!
+//! It keeps a bit for each of the last 64 calls. Counting calls and not seconds means that a success
+//! on a healthy provider reads no clock and writes nothing.
 
-use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use crate::error::{ConfigError, ensure, ensure_ratio, ensure_span};
-use crate::sync::Lock;
-use crate::time::Time;
+use crate::report::{CallReport, Outcome};
+use crate::sync::{Lock, Mutex};
+use crate::time::{Clock, Time};
 
 const MAX_WINDOW: u32 = u64::BITS;
 
@@ -108,14 +110,8 @@ impl Breaker {
         Ok(())
     }
 
-    #[inline]
-    pub(crate) fn watches_latency(&self) -> bool {
-        self.slow.is_some()
-    }
-
-    #[inline]
-    pub(crate) fn is_slow(&self, latency: Duration) -> bool {
-        self.slow.is_some_and(|(threshold, _)| latency > threshold)
+    pub(super) fn slow_after(&self) -> Option<Duration> {
+        self.slow.map(|(threshold, _)| threshold)
     }
 
     fn longest_cool_down(&self) -> Duration {
@@ -137,31 +133,42 @@ impl Default for Breaker {
 
 /// How a call got past a breaker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Passage {
+pub(crate) enum CallKind {
     Ordinary,
+    /// The one trial call of a half-open breaker.
     Probe,
+}
+
+/// What a report calls for. Opening and closing are left to the caller, which may have a cap to keep.
+pub(super) enum Transition {
+    Open,
+    Close,
+    /// Done already: another probe may go.
+    FreeProbe,
 }
 
 /// The state of one [`Breaker`].
 #[derive(Debug, Default)]
 #[repr(C)]
-pub(crate) struct Circuit {
+pub(crate) struct CircuitBreaker {
     /// When the next probe may go; zero while closed.
     probe_at: AtomicU64,
     /// A bit for each of the latest calls, the newest lowest.
     failed: AtomicU64,
     slow: AtomicU64,
-    episode: Mutex<Episode>,
+    cool_down: Mutex<CoolDown>,
+    /// Whether its provider is in the fleet with some weight. The outlier detector keeps this.
+    pub(super) is_serving: AtomicBool,
 }
 
 #[derive(Debug, Default)]
-struct Episode {
-    cool_down: Duration,
+struct CoolDown {
+    length: Duration,
     /// When the current cool-down ends, or when the breaker last closed.
     ends: Time,
 }
 
-impl Circuit {
+impl CircuitBreaker {
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
         self.probe_at.load(Relaxed) != 0
@@ -174,39 +181,62 @@ impl Circuit {
     }
 
     #[inline]
-    pub(crate) fn enter(&self, now: Time) -> Option<Passage> {
+    pub(crate) fn enter(&self, now: Time) -> Option<CallKind> {
         if self.is_open() {
             self.enter_open(now)
         } else {
-            Some(Passage::Ordinary)
+            Some(CallKind::Ordinary)
         }
     }
 
     #[cold]
-    fn enter_open(&self, now: Time) -> Option<Passage> {
-        let episode = self.episode.locked();
+    fn enter_open(&self, now: Time) -> Option<CallKind> {
+        let cool_down = self.cool_down.locked();
         if !self.is_open() {
-            return Some(Passage::Ordinary);
+            return Some(CallKind::Ordinary);
         }
         (self.admits_at() <= now).then(|| {
-            self.set_probe_at(now + episode.cool_down);
-            Passage::Probe
+            self.set_probe_at(now + cool_down.length);
+            CallKind::Probe
         })
     }
 
-    /// Counts an ordinary call. Returns whether the breaker should open.
-    #[inline]
-    pub(crate) fn record(&self, breaker: &Breaker, failed: bool, slow: bool) -> bool {
-        (failed || slow || !self.is_spotless()) && self.record_blemished(breaker, failed, slow)
+    /// Counts a call. One that was cancelled or was the caller's fault counts only if it was slow.
+    pub(super) fn on_report(
+        &self,
+        breaker: &Breaker,
+        kind: CallKind,
+        report: &CallReport,
+        clock: &Clock,
+    ) -> Option<Transition> {
+        let failed = report.is_failure();
+        let slow = (breaker.slow_after()).is_some_and(|threshold| report.first_byte > threshold);
+        let succeeded = report.outcome == Some(Outcome::Success);
+        match kind {
+            CallKind::Ordinary => {
+                let counts = failed || slow || (succeeded && !self.has_only_successes());
+                (counts && self.record(breaker, failed, slow)).then_some(Transition::Open)
+            }
+            CallKind::Probe if failed || slow => {
+                self.probe_failed(breaker, clock.now());
+                None
+            }
+            CallKind::Probe if succeeded => Some(Transition::Close),
+            CallKind::Probe => {
+                self.free_probe();
+                Some(Transition::FreeProbe)
+            }
+        }
     }
 
     /// Whether one more success would change nothing.
     #[inline]
-    pub(crate) fn is_spotless(&self) -> bool {
+    pub(crate) fn has_only_successes(&self) -> bool {
         self.failed.load(Relaxed) | self.slow.load(Relaxed) == 0
     }
 
-    fn record_blemished(&self, breaker: &Breaker, failed: bool, slow: bool) -> bool {
+    /// Returns whether the breaker should open.
+    fn record(&self, breaker: &Breaker, failed: bool, slow: bool) -> bool {
         let push = |history: &AtomicU64, bad: bool| {
             let shifted = |bits: u64| bits << 1 | u64::from(bad);
             let (Ok(bits) | Err(bits)) =
@@ -225,56 +255,56 @@ impl Circuit {
     }
 
     /// Opens a closed breaker. Returns for how long.
-    pub(crate) fn trip(&self, breaker: &Breaker, now: Time) -> Option<Duration> {
-        let mut episode = self.episode.locked();
+    pub(super) fn open(&self, breaker: &Breaker, now: Time) -> Option<Duration> {
+        let mut cool_down = self.cool_down.locked();
         if self.is_open() {
             return None;
         }
-        // Behaving for as long as it was last shut out earns a provider a clean slate.
-        if now > episode.ends + episode.cool_down {
-            episode.cool_down = Duration::ZERO;
+        // The doubling starts again once it has stayed closed for as long as it was last open.
+        if now > cool_down.ends + cool_down.length {
+            cool_down.length = Duration::ZERO;
         }
-        Some(self.cool(&mut episode, breaker, now))
+        Some(self.double_cool_down(&mut cool_down, breaker, now))
     }
 
-    pub(crate) fn probe_failed(&self, breaker: &Breaker, now: Time) {
-        let mut episode = self.episode.locked();
+    fn probe_failed(&self, breaker: &Breaker, now: Time) {
+        let mut cool_down = self.cool_down.locked();
         if self.is_open() {
-            self.cool(&mut episode, breaker, now);
+            self.double_cool_down(&mut cool_down, breaker, now);
         }
     }
 
     /// Frees the slot of a probe that gave no verdict.
-    pub(crate) fn probe_abandoned(&self) {
-        let episode = self.episode.locked();
+    pub(crate) fn free_probe(&self) {
+        let cool_down = self.cool_down.locked();
         if self.is_open() {
-            self.set_probe_at(episode.ends);
+            self.set_probe_at(cool_down.ends);
         }
     }
 
     /// Ends the cool-down early, on news that the provider is back.
-    pub(crate) fn invite_probe(&self, now: Time) {
+    pub(crate) fn end_cool_down(&self, now: Time) {
         if self.is_open() {
-            self.episode.locked().ends = now;
-            self.probe_abandoned();
+            self.cool_down.locked().ends = now;
+            self.free_probe();
         }
     }
 
     /// Returns whether it was open.
-    pub(crate) fn close(&self, now: Time) -> bool {
-        let mut episode = self.episode.locked();
-        episode.ends = now;
+    pub(super) fn close(&self, now: Time) -> bool {
+        let mut cool_down = self.cool_down.locked();
+        cool_down.ends = now;
         self.failed.store(0, Relaxed);
         self.slow.store(0, Relaxed);
         self.probe_at.swap(0, Relaxed) != 0
     }
 
-    fn cool(&self, episode: &mut Episode, breaker: &Breaker, now: Time) -> Duration {
-        let doubled = episode.cool_down.saturating_mul(2);
-        episode.cool_down = doubled.clamp(breaker.cool_down, breaker.longest_cool_down());
-        episode.ends = now + episode.cool_down;
-        self.set_probe_at(episode.ends);
-        episode.cool_down
+    fn double_cool_down(&self, cool_down: &mut CoolDown, breaker: &Breaker, now: Time) -> Duration {
+        let doubled = cool_down.length.saturating_mul(2);
+        cool_down.length = doubled.clamp(breaker.cool_down, breaker.longest_cool_down());
+        cool_down.ends = now + cool_down.length;
+        self.set_probe_at(cool_down.ends);
+        cool_down.length
     }
 
     fn set_probe_at(&self, time: Time) {

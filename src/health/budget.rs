@@ -1,16 +1,19 @@
-//! Caps extra attempts at a share of the calls, so that retries cannot multiply an outage.
+//! The retry budget, after Finagle's: each call deposits a fraction of an attempt, and each retry or
+//! hedge withdraws a whole one. Retries then cannot multiply the load in an outage.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::error::{ConfigError, ensure, ensure_ratio};
-use crate::limit::{AnyQuota, Ask, Limiter, Quota, TokenBucket};
+use crate::limit::{Algorithm, Ask, TokenBucket};
+use crate::sync::{Lock, Mutex};
 use crate::time::Time;
 
 /// One attempt, in the units of a balance.
 const ATTEMPT: u64 = 1_000_000;
-/// A budget saves up the earnings of this many calls.
+/// A budget saves up the deposits of this many calls.
 const SAVED_CALLS: u64 = 1_000;
 const RESERVE_REFILL: Duration = Duration::from_secs(10);
 const MAX_RESERVE: u32 = 1_000_000;
@@ -41,51 +44,66 @@ impl Budget {
         self
     }
 
-    pub(crate) fn open(self) -> Result<Purse, ConfigError> {
+    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         ensure_ratio("a budget's ratio", self.ratio)?;
         ensure!(
             self.reserve <= MAX_RESERVE,
             "a budget's reserve must be at most {MAX_RESERVE}"
         );
-        let earning = (self.ratio * ATTEMPT as f64).round() as u64;
-        let reserve = AnyQuota::new(TokenBucket::new(self.reserve, RESERVE_REFILL));
-        Ok(Purse {
-            balance: AtomicU64::new(0),
-            earning,
-            ceiling: (earning * SAVED_CALLS).max(ATTEMPT),
-            reserve: (self.reserve > 0).then(|| reserve.limiter("", Time::ZERO)),
-        })
+        Ok(())
     }
 }
 
 /// A running [`Budget`].
-pub(crate) struct Purse {
-    balance: AtomicU64,
-    earning: u64,
+#[derive(Clone)]
+pub(crate) struct RetryBudget {
+    deposit: u64,
     ceiling: u64,
-    reserve: Option<std::sync::Arc<dyn Limiter>>,
+    reserve: Option<TokenBucket>,
+    account: Arc<Account>,
 }
 
-impl Purse {
-    #[inline]
-    pub(crate) fn earn(&self) {
-        // A healthy cluster's purse is full, and then threads share it without writing.
-        if self.balance.load(Relaxed) < self.ceiling {
-            self.balance.fetch_add(self.earning, Relaxed);
+/// What is left. It means the same under any settings, so a change of them keeps it.
+#[derive(Default)]
+struct Account {
+    balance: AtomicU64,
+    /// The state of the reserve's bucket.
+    reserve: Mutex<u64>,
+}
+
+impl RetryBudget {
+    /// Starts `budget`, on the account of the budget that it replaces if there is one.
+    pub(crate) fn new(budget: Budget, replaces: Option<&Self>) -> Self {
+        let deposit = (budget.ratio * ATTEMPT as f64).round() as u64;
+        Self {
+            deposit,
+            ceiling: (deposit * SAVED_CALLS).max(ATTEMPT),
+            reserve: (budget.reserve > 0).then(|| TokenBucket::new(budget.reserve, RESERVE_REFILL)),
+            account: replaces.map_or_else(Arc::default, |old| Arc::clone(&old.account)),
         }
     }
 
-    pub(crate) fn spend(&self, now: Time) -> bool {
-        let earned = self
-            .balance
-            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(ATTEMPT));
-        earned.is_ok()
-            || (self.reserve.as_ref())
-                .is_some_and(|reserve| reserve.acquire(&Ask::new(now, 1)).is_ok())
+    #[inline]
+    pub(crate) fn deposit(&self) {
+        // A healthy cluster's balance is full, and then threads share it without writing.
+        if self.account.balance.load(Relaxed) < self.ceiling {
+            self.account.balance.fetch_add(self.deposit, Relaxed);
+        }
+    }
+
+    pub(crate) fn withdraw(&self, now: Time) -> bool {
+        let Account { balance, reserve } = &*self.account;
+        let take = |left: u64| left.min(self.ceiling + self.deposit).checked_sub(ATTEMPT);
+        let from_reserve = |bucket: TokenBucket| {
+            let (state, ask) = (&mut *reserve.locked(), Ask::new(now, 1));
+            (bucket.fits(state, &ask).map(|()| bucket.spend(state, &ask))).is_ok()
+        };
+        balance.fetch_update(Relaxed, Relaxed, take).is_ok()
+            || self.reserve.is_some_and(from_reserve)
     }
 
     /// Returns the price of an attempt that was never sent.
     pub(crate) fn refund(&self) {
-        self.balance.fetch_add(ATTEMPT, Relaxed);
+        self.account.balance.fetch_add(ATTEMPT, Relaxed);
     }
 }

@@ -9,9 +9,10 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
-use super::breaker::{Breaker, Circuit, Passage};
-use super::outcome::{Classifier, Outcome};
+use super::breaker::{Breaker, CallKind, CircuitBreaker, Transition};
+use super::classifier::Classifier;
 use crate::error::{ConfigError, Error};
+use crate::report::{CallReport, Outcome};
 use crate::time::{Clock, Time};
 
 /// Fails calls at once with [`Error::BreakerOpen`] while the service keeps failing.
@@ -49,9 +50,9 @@ impl<S, T, E> Layer<S> for BreakerLayer<T, E> {
     type Service = BreakerService<S, T, E>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(Inner {
             layer: self.clone(),
-            circuit: Circuit::default(),
+            circuit: CircuitBreaker::default(),
             clock: Clock::default(),
         });
         BreakerService { inner, shared }
@@ -77,12 +78,12 @@ impl<T, E> fmt::Debug for BreakerLayer<T, E> {
 /// The service of a [`BreakerLayer`].
 pub struct BreakerService<S, T, E> {
     inner: S,
-    shared: Arc<Shared<T, E>>,
+    shared: Arc<Inner<T, E>>,
 }
 
-struct Shared<T, E> {
+struct Inner<T, E> {
     layer: BreakerLayer<T, E>,
-    circuit: Circuit,
+    circuit: CircuitBreaker,
     clock: Clock,
 }
 
@@ -96,21 +97,21 @@ impl<S: Service<Req>, Req> Service<Req> for BreakerService<S, S::Response, S::Er
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        let Shared {
+        let Inner {
             layer,
             circuit,
             clock,
         } = &*self.shared;
-        let needs_clock = circuit.is_open() || layer.breaker.watches_latency();
+        let needs_clock = circuit.is_open() || layer.breaker.slow_after().is_some();
         let started = if needs_clock { clock.now() } else { Time::ZERO };
-        let passage = circuit.enter(started);
-        let trial = Trial {
+        let kind = circuit.enter(started);
+        let call = Unreported {
             shared: Arc::clone(&self.shared),
-            passage,
+            kind,
             started,
         };
-        let response = passage.map(|_| self.inner.call(request));
-        BreakerFuture { response, trial }
+        let response = kind.map(|_| self.inner.call(request));
+        BreakerFuture { response, call }
     }
 }
 
@@ -135,7 +136,7 @@ pin_project! {
     pub struct BreakerFuture<F, T, E> {
         #[pin]
         response: Option<F>,
-        trial: Trial<T, E>,
+        call: Unreported<T, E>,
     }
 }
 
@@ -145,7 +146,7 @@ impl<F: Future<Output = Result<T, E>>, T, E> Future for BreakerFuture<F, T, E> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let Some(response) = this.response.as_pin_mut() else {
-            let Shared { circuit, clock, .. } = &*this.trial.shared;
+            let Inner { circuit, clock, .. } = &*this.call.shared;
             let retry_after = circuit
                 .admits_at()
                 .since(clock.now())
@@ -153,7 +154,8 @@ impl<F: Future<Output = Result<T, E>>, T, E> Future for BreakerFuture<F, T, E> {
             return Poll::Ready(Err(Error::BreakerOpen { retry_after }));
         };
         let result = ready!(response.poll(cx));
-        this.trial.judge(&result);
+        let outcome = this.call.shared.layer.classifier.classify(&result);
+        this.call.report(Some(outcome));
         Poll::Ready(result.map_err(Error::Provider))
     }
 }
@@ -165,42 +167,30 @@ impl<F, T, E> fmt::Debug for BreakerFuture<F, T, E> {
 }
 
 /// A call that the breaker has yet to hear about.
-struct Trial<T, E> {
-    shared: Arc<Shared<T, E>>,
-    passage: Option<Passage>,
+struct Unreported<T, E> {
+    shared: Arc<Inner<T, E>>,
+    kind: Option<CallKind>,
     started: Time,
 }
 
-impl<T, E> Trial<T, E> {
-    fn judge(&mut self, result: &Result<T, E>) {
-        let Shared {
-            layer,
-            circuit,
-            clock,
-        } = &*self.shared;
-        let (breaker, outcome) = (&layer.breaker, layer.classifier.classify(result));
-        let failed = outcome.is_failure();
-        let slow = breaker.watches_latency() && breaker.is_slow(clock.now().since(self.started));
-        match (self.passage.take(), outcome) {
-            (Some(Passage::Probe), Outcome::CallerFault) => circuit.probe_abandoned(),
-            (Some(Passage::Probe), _) if failed || slow => {
-                circuit.probe_failed(breaker, clock.now())
-            }
-            (Some(Passage::Probe), _) => drop(circuit.close(clock.now())),
-            (None, _) | (_, Outcome::CallerFault) => {}
-            (Some(Passage::Ordinary), _) => {
-                if circuit.record(breaker, failed, slow) {
-                    circuit.trip(breaker, clock.now());
-                }
-            }
+impl<T, E> Unreported<T, E> {
+    fn report(&mut self, outcome: Option<Outcome>) {
+        let Some(kind) = self.kind.take() else {
+            return;
+        };
+        let (breaker, Inner { circuit, clock, .. }) = (&self.shared.layer.breaker, &*self.shared);
+        let ended = breaker.slow_after().map_or(self.started, |_| clock.now());
+        let report = CallReport::new(outcome, ended.since(self.started));
+        match circuit.on_report(breaker, kind, &report, clock) {
+            Some(Transition::Open) => drop(circuit.open(breaker, clock.now())),
+            Some(Transition::Close) => drop(circuit.close(clock.now())),
+            Some(Transition::FreeProbe) | None => {}
         }
     }
 }
 
-impl<T, E> Drop for Trial<T, E> {
+impl<T, E> Drop for Unreported<T, E> {
     fn drop(&mut self) {
-        if self.passage == Some(Passage::Probe) {
-            self.shared.circuit.probe_abandoned();
-        }
+        self.report(None);
     }
 }

@@ -1,12 +1,12 @@
 //! What a call asks of the limits, and how that is read from a request.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 
-use super::limiter::Ask;
+use super::ask::Ask;
 use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
+use crate::queue::{AdmitContext, Resource};
+use crate::tagged::Tagged;
 use crate::time::Time;
 
 /// What a call asks of a [`Throttle`](super::Throttle). A plain number is a cost.
@@ -20,28 +20,19 @@ use crate::time::Time;
 pub struct Demand<'a> {
     pub(crate) cost: u32,
     pub(crate) priority: u8,
-    keys: Keys<'a>,
-}
-
-#[derive(Clone, Debug)]
-enum Keys<'a> {
-    None,
-    One(Key<'a>),
-    Two([Key<'a>; 2]),
-    Many(Vec<Key<'a>>),
+    keys: SmallVec<[Key<'a>; 2]>,
+    key_names: &'a [u64],
 }
 
 impl<'a> Demand<'a> {
-    /// The default, which a call can borrow and so need not build or drop.
-    pub(crate) const PLAIN: &'static Demand<'static> = &Demand::new();
-
     /// One permit, at the lowest priority, with no key.
     #[inline]
     pub const fn new() -> Self {
         Self {
             cost: 1,
             priority: 0,
-            keys: Keys::None,
+            keys: SmallVec::new_const(),
+            key_names: &[],
         }
     }
 
@@ -53,7 +44,7 @@ impl<'a> Demand<'a> {
         self
     }
 
-    /// The call's place in the line: higher goes first.
+    /// The call's place in the queue: higher goes first.
     #[inline]
     #[must_use]
     pub fn priority(mut self, priority: u8) -> Self {
@@ -65,37 +56,50 @@ impl<'a> Demand<'a> {
     #[inline]
     #[must_use]
     pub fn key(mut self, key: impl Into<Key<'a>>) -> Self {
-        let key = key.into();
-        self.keys = match self.keys {
-            Keys::None => Keys::One(key),
-            Keys::One(first) => Keys::Two([first, key]),
-            Keys::Two(keys) => Keys::Many(keys.into_iter().chain([key]).collect()),
-            Keys::Many(keys) => Keys::Many(keys.into_iter().chain([key]).collect()),
-        };
+        self.keys.push(key.into());
         self
     }
 
+    /// Reads a request with the user's functions.
     #[inline]
-    fn keys(&self) -> &[Key<'a>] {
-        match &self.keys {
-            Keys::None => &[],
-            Keys::One(key) => std::slice::from_ref(key),
-            Keys::Two(keys) => keys,
-            Keys::Many(keys) => keys,
+    pub(crate) fn of<Req>(
+        request: &'a Req,
+        cost: Option<&RequestFn<Req, u32>>,
+        priority: Option<&RequestFn<Req, u8>>,
+        keys: &'a LimitKeys<Req>,
+    ) -> Self {
+        let mut demand = Self::new()
+            .cost(cost.map_or(1, |cost| cost(request)))
+            .priority(priority.map_or(0, |rank| rank(request)));
+        for key in &keys.readers {
+            demand.keys.push(key(request));
         }
+        demand.key_names = &keys.names;
+        demand
     }
 
+    /// Whether it is the same as [`new`](Self::new).
+    pub(crate) fn is_default(&self) -> bool {
+        (self.cost, self.priority, self.keys.len()) == (1, 0, 0)
+    }
+
+    /// The question for the limiter of `resource`.
     #[inline]
-    pub(crate) fn ask(&self, now: Time) -> Ask<'_> {
+    pub(crate) fn ask<'b>(&'b self, resource: Resource, cx: &'b AdmitContext<'b>) -> Ask<'b> {
+        self.ask_at(cx.date).of(resource, cx)
+    }
+
+    /// The question as if nobody waited.
+    #[inline]
+    pub(crate) fn ask_at(&self, now: Time) -> Ask<'_> {
         let mut ask = Ask::new(now, self.cost);
-        ask.priority = self.priority;
-        ask.keys = self.keys();
+        (ask.priority, ask.keys, ask.key_names) = (self.priority, &self.keys, self.key_names);
         ask
     }
 
     pub(super) fn to_static(&self) -> Demand<'static> {
         let bare = Demand::from(self.cost).priority(self.priority);
-        (self.keys().iter()).fold(bare, |demand, key| demand.key(key.to_static()))
+        (self.keys.iter()).fold(bare, |demand, key| demand.key(key.to_static()))
     }
 }
 
@@ -112,37 +116,19 @@ impl From<u32> for Demand<'_> {
     }
 }
 
-type Reading<Req, T> = Option<Arc<dyn Fn(&Req) -> T + Send + Sync>>;
+/// A user's function of a request.
+pub(crate) type RequestFn<Req, T> = Tagged<dyn Fn(&Req) -> T + Send + Sync>;
 
-/// The user's functions that find a request's cost, priority and keys.
-pub(crate) struct DemandReader<Req> {
-    pub(crate) cost: Reading<Req, u32>,
-    pub(crate) priority: Reading<Req, u8>,
-    pub(crate) keys: SmallVec<[KeyFn<Req>; 1]>,
+/// The functions that find a request's keys. The last ones, which are a file's, have names.
+pub(crate) struct LimitKeys<Req> {
+    pub(crate) readers: Vec<KeyFn<Req>>,
+    pub(crate) names: Vec<u64>,
 }
 
-impl<Req> DemandReader<Req> {
-    /// Whether every request makes the default demand.
-    #[inline]
-    pub(crate) fn is_plain(&self) -> bool {
-        self.cost.is_none() && self.priority.is_none() && self.keys.is_empty()
-    }
-
-    pub(crate) fn read<'a>(&self, request: &'a Req) -> Demand<'a> {
-        let bare = Demand::new()
-            .cost(self.cost.as_ref().map_or(1, |cost| cost(request)))
-            .priority(self.priority.as_ref().map_or(0, |rank| rank(request)));
-        (self.keys.iter()).fold(bare, |demand, key| demand.key(key(request)))
-    }
-}
-
-impl<Req> Default for DemandReader<Req> {
-    fn default() -> Self {
-        Self {
-            cost: None,
-            priority: None,
-            keys: SmallVec::new(),
-        }
+impl<Req> LimitKeys<Req> {
+    /// How many can be found by position.
+    pub(crate) fn unnamed(&self) -> usize {
+        self.readers.len() - self.names.len()
     }
 }
 

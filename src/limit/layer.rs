@@ -8,17 +8,20 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
-use super::demand::{Demand, DemandReader, ensure_keys};
-use super::limiter::Grant;
+use super::demand::{Demand, LimitKeys, RequestFn, ensure_keys};
+use super::grant::Grant;
 use super::quota::Quota;
-use super::throttle::{Admission, Throttle};
-use crate::error::{ConfigError, Error, Refusal};
+use super::throttle::{Acquire, Throttle};
+use crate::error::{ConfigError, DeferredError, Error, Refusal};
 use crate::key::Key;
+use crate::report::{CallReport, Outcome};
+use crate::tagged::Tagged;
+use crate::time::{Clock, Time};
 
 /// Puts a [`Throttle`] in front of a service. Every service that it wraps, and every clone of
 /// those, shares the one limit.
 ///
-/// A call waits in the throttle's line or fails with a typed [`Error`]. `poll_ready` is the inner
+/// A call waits in the throttle's queue or fails with a typed [`Error`]. `poll_ready` is the inner
 /// service's own and reserves no permit. An axum or tonic server takes no such error, so for one
 /// finish with `http`, from the feature of that name.
 ///
@@ -53,7 +56,14 @@ impl<Q: Quota, Req> LimitLayer<Q, Req> {
     pub fn builder(throttle: Throttle<Q>) -> LimitLayerBuilder<Q, Req> {
         LimitLayerBuilder {
             throttle,
-            reader: DemandReader::default(),
+            reader: DemandReader {
+                cost: None,
+                priority: None,
+                keys: LimitKeys {
+                    readers: Vec::new(),
+                    names: Vec::new(),
+                },
+            },
         }
     }
 }
@@ -65,30 +75,39 @@ pub struct LimitLayerBuilder<Q: Quota, Req> {
     reader: DemandReader<Req>,
 }
 
+struct DemandReader<Req> {
+    cost: Option<RequestFn<Req, u32>>,
+    priority: Option<RequestFn<Req, u8>>,
+    keys: LimitKeys<Req>,
+}
+
 impl<Q: Quota, Req> LimitLayerBuilder<Q, Req> {
     /// Adds a key for [`Keyed`](super::Keyed) limits to count by.
     pub fn key(mut self, key: impl Fn(&Req) -> Key<'_> + Send + Sync + 'static) -> Self {
-        self.reader.keys.push(Arc::new(key));
+        self.reader.keys.readers.push(Tagged::new(Arc::new(key)));
         self
     }
 
     /// How many permits a request takes. The default is 1.
     pub fn cost(mut self, cost: impl Fn(&Req) -> u32 + Send + Sync + 'static) -> Self {
-        self.reader.cost = Some(Arc::new(cost));
+        self.reader.cost = Some(Tagged::new(Arc::new(cost)));
         self
     }
 
-    /// Ranks requests: higher ones go first, and push the lowest out of a full line.
+    /// Ranks requests: higher ones go first, and push the lowest out of a full queue.
     pub fn priority(mut self, priority: impl Fn(&Req) -> u8 + Send + Sync + 'static) -> Self {
-        self.reader.priority = Some(Arc::new(priority));
+        self.reader.priority = Some(Tagged::new(Arc::new(priority)));
         self
     }
 
     /// Checks that the quota is given every key that it counts by.
     pub fn build(self) -> Result<LimitLayer<Q, Req>, ConfigError> {
+        DeferredError::take().map_or(Ok(()), Err)?;
         let Self { throttle, reader } = self;
-        ensure_keys(throttle.keys(), reader.keys.len(), "key")?;
-        let reader = (!reader.is_plain()).then(|| Arc::new(reader));
+        let keys = reader.keys.unnamed();
+        ensure_keys(throttle.keys(), keys, "key")?;
+        let reads_requests = keys > 0 || reader.cost.is_some() || reader.priority.is_some();
+        let reader = reads_requests.then(|| Arc::new(reader));
         Ok(LimitLayer { throttle, reader })
     }
 }
@@ -146,31 +165,25 @@ impl<S: Service<Req> + Clone, Q: Quota, Req> Service<Req> for LimitService<S, Q,
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         let LimitLayer { throttle, reader } = &self.layer;
-        let mut grant = Grant::default();
-        let delay = match reader {
-            None => throttle.admit(Demand::PLAIN, &mut grant),
-            Some(reader) => admit_read(throttle, reader, &request, &mut grant),
+        let (admitted, cost) = {
+            let demand = reader.as_ref().map_or(Demand::new(), |of| {
+                Demand::of(&request, of.cost.as_ref(), of.priority.as_ref(), &of.keys)
+            });
+            (throttle.admit(&demand), demand.cost)
         };
-        let (response, delayed) = match delay {
-            None => (Some(self.inner.call(request)), None),
-            Some(admission) => (None, Some(self.delay(admission, request))),
-        };
-        LimitFuture {
-            response,
-            grant,
-            delayed,
+        match admitted {
+            Ok(grant) => LimitFuture {
+                held: Held::new(grant, cost, throttle.clock()),
+                response: Some(self.inner.call(request)),
+                delayed: None,
+            },
+            Err(admission) => LimitFuture {
+                held: None,
+                response: None,
+                delayed: Some(self.delay(admission, cost, request)),
+            },
         }
     }
-}
-
-#[inline(never)]
-fn admit_read<Q: Quota, Req>(
-    throttle: &Throttle<Q>,
-    reader: &DemandReader<Req>,
-    request: &Req,
-    grant: &mut Grant,
-) -> Option<Box<Admission<Q>>> {
-    throttle.admit(&reader.read(request), grant)
 }
 
 impl<S: Clone, Q: Quota, Req> LimitService<S, Q, Req> {
@@ -185,12 +198,14 @@ impl<S: Clone, Q: Quota, Req> LimitService<S, Q, Req> {
     }
 
     #[cold]
-    fn delay(&mut self, admission: Box<Admission<Q>>, request: Req) -> Box<Delayed<S, Q, Req>> {
+    fn delay(&mut self, admission: Acquire<Q>, cost: u32, request: Req) -> Box<Delayed<S, Q, Req>> {
         // It is this instance that reported ready, so the clone stays behind.
         let clone = self.inner.clone();
         let service = std::mem::replace(&mut self.inner, clone);
         Box::new(Delayed {
             admission,
+            cost,
+            clock: self.layer.throttle.clock().clone(),
             service,
             request,
         })
@@ -214,13 +229,15 @@ pin_project! {
     pub struct LimitFuture<S: Service<Req>, Q: Quota, Req> {
         #[pin]
         response: Option<S::Future>,
-        grant: Grant,
+        held: Option<Held>,
         delayed: Option<Box<Delayed<S, Q, Req>>>,
     }
 }
 
 struct Delayed<S, Q: Quota, Req> {
-    admission: Box<Admission<Q>>,
+    admission: Acquire<Q>,
+    cost: u32,
+    clock: Clock,
     service: S,
     request: Req,
 }
@@ -230,7 +247,8 @@ impl<S: Service<Req>, Q: Quota, Req> LimitFuture<S, Q, Req> {
     fn poll_admission(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         let mut this = self.project();
         if let Some(delayed) = this.delayed {
-            *this.grant = ready!(delayed.admission.poll(cx))?;
+            let grant = ready!(Pin::new(&mut delayed.admission).poll(cx))?;
+            *this.held = Held::new(grant, delayed.cost, &delayed.clock);
         }
         if let Some(mut delayed) = this.delayed.take() {
             this.response
@@ -255,8 +273,8 @@ impl<S: Service<Req>, Q: Quota, Req> Future for LimitFuture<S, Q, Req> {
                 .expect("admitted, so called")
                 .poll(cx)
         );
-        if this.grant.holds() {
-            *this.grant = Grant::default();
+        if let Some(mut held) = this.held.take() {
+            held.outcome = Some(Outcome::of(&result));
         }
         Poll::Ready(result.map_err(Error::Provider))
     }
@@ -265,5 +283,35 @@ impl<S: Service<Req>, Q: Quota, Req> Future for LimitFuture<S, Q, Req> {
 impl<S: Service<Req>, Q: Quota, Req> fmt::Debug for LimitFuture<S, Q, Req> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LimitFuture").finish_non_exhaustive()
+    }
+}
+
+/// A grant that holds something. Dropping it reports the end of its call to the limiter.
+struct Held {
+    grant: Grant,
+    cost: u32,
+    clock: Clock,
+    sent: Time,
+    outcome: Option<Outcome>,
+}
+
+impl Held {
+    #[inline]
+    fn new(grant: Grant, cost: u32, clock: &Clock) -> Option<Self> {
+        grant.holds().then(|| Self {
+            grant,
+            cost,
+            clock: clock.clone(),
+            sent: clock.now(),
+            outcome: None,
+        })
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let mut report = CallReport::new(self.outcome, self.clock.now().since(self.sent));
+        report.cost = self.cost;
+        std::mem::take(&mut self.grant).finish(&report);
     }
 }

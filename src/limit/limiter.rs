@@ -1,11 +1,9 @@
-//! The question that every limiter answers, and its possible answers.
+//! The trait of a running limit.
 
 use std::any::Any;
-use std::fmt;
-use std::sync::Arc;
-use std::task::Waker;
 
-use crate::key::Key;
+use super::ask::{Ask, Denial};
+use super::grant::Grant;
 use crate::time::Time;
 
 /// A running limit. It reads no clock, does no I/O and never blocks; waiting is its caller's job.
@@ -24,176 +22,38 @@ pub trait Limiter: Any + Send + Sync {
 
     /// How much is left.
     fn status(&self, now: Time) -> LimitStatus;
-}
 
-/// A request for permits.
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct Ask<'a> {
-    /// The date of the permit. It can be a little older than one already granted.
-    pub now: Time,
-    /// How many permits.
-    pub cost: u32,
-    /// Higher goes first.
-    pub priority: u8,
-    /// What keyed limits count by.
-    pub keys: &'a [Key<'a>],
-    /// Who to wake after a [`Wait::Woken`]; see [`Signal`](super::Signal).
-    pub waker: Option<&'a Waker>,
-    /// Whether this is only a look, as from [`Limiter::check`] by way of an [`Algorithm`](super::Algorithm).
-    pub is_look: bool,
-    /// Permits to leave untouched, besides those that waiters need.
-    pub(crate) spare: u64,
-    /// Which part of the limiter is being asked: 0 for all of it, otherwise one key.
-    pub(crate) scope: u64,
-    /// The cost that waits for a scope and goes before this call.
-    pub(crate) queued: Option<&'a dyn Fn(u64) -> u64>,
-}
+    /// What is left, for a limiter of another type that takes this one's place. A keyed limiter
+    /// gives one balance for each key that has spent something.
+    fn balances(&self, now: Time) -> Vec<Balance> {
+        vec![Balance::new(None, self.status(now).available)]
+    }
 
-impl Ask<'_> {
-    /// Asks for `cost` permits at `now`, with no key and the lowest priority.
-    #[inline]
-    pub fn new(now: Time, cost: u32) -> Self {
-        Self {
-            now,
-            cost,
-            priority: 0,
-            keys: &[],
-            waker: None,
-            is_look: false,
-            spare: 0,
-            scope: 0,
-            queued: None,
+    /// Spends until no more is left than the limiter that it replaces had.
+    fn inherit(&self, balances: &[Balance], now: Time) {
+        for balance in balances.iter().filter(|balance| balance.key.is_none()) {
+            let excess = self.status(now).available.saturating_sub(balance.available);
+            if let Ok(excess @ 1..) = u32::try_from(excess) {
+                drop(self.acquire(&Ask::new(now, excess)));
+            }
         }
     }
-
-    /// The same question, for a call that must let `permits` more go first.
-    #[inline]
-    #[must_use]
-    pub fn behind(mut self, permits: u64) -> Self {
-        self.spare = self.spare.saturating_add(permits);
-        self
-    }
-
-    pub(super) fn look(mut self) -> Self {
-        self.is_look = true;
-        self
-    }
-
-    /// The permits that must fit before this call's own.
-    #[inline]
-    pub fn ahead(&self) -> u64 {
-        match self.queued {
-            None => self.spare,
-            Some(queued) => self.spare.saturating_add(queued(self.scope)),
-        }
-    }
-
-    /// The cost plus what is ahead of it.
-    #[inline]
-    pub fn need(&self) -> u64 {
-        self.ahead().saturating_add(self.cost.into())
-    }
 }
 
-impl fmt::Debug for Ask<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ask")
-            .field("now", &self.now)
-            .field("cost", &self.cost)
-            .field("priority", &self.priority)
-            .finish_non_exhaustive()
-    }
-}
-
-/// When a denied cost could pass. Ordered from the soonest to the latest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Wait {
-    /// Unknown: the limiter wakes [`Ask::waker`] when it is worth asking again.
-    Woken,
-    /// The limiter is asking a remote store. It wakes [`Ask::waker`] with the answer, and has one by
-    /// this time at the latest. A line waits for that even if it allows no wait.
-    Deciding(Time),
-    /// Not before this time.
-    Until(Time),
-    /// Never: the cost is larger than the limit.
-    Never,
-}
-
-/// A limiter's "no". Make one from a [`Wait`].
+/// The permits that a limit, or one key of it, has left; see [`Limiter::balances`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Denial {
-    /// When the cost could pass.
-    pub wait: Wait,
-    /// What ran out, as in `Ask::scope`, so that a waiter for one key delays no other.
-    pub(crate) scope: u64,
-    /// Whether the limit refuses the call even if its line would let it wait.
-    pub(crate) is_final: bool,
+#[non_exhaustive]
+pub struct Balance {
+    /// A hash of the key, or `None` for a limit that has no keys.
+    pub key: Option<u128>,
+    /// Permits that would be granted now.
+    pub available: u64,
 }
 
-impl From<Wait> for Denial {
-    #[inline]
-    fn from(wait: Wait) -> Self {
-        Self {
-            wait,
-            scope: 0,
-            is_final: false,
-        }
-    }
-}
-
-/// A limiter's "yes". Keep it until the call ends: a concurrency limit frees its slot on drop.
-#[derive(Default)]
-#[must_use = "dropping a grant frees any slot that it holds"]
-pub struct Grant(Option<(Arc<dyn Release>, u32)>);
-
-/// Something that a [`Grant`] holds until its call ends.
-pub trait Release: Send + Sync + 'static {
-    /// Frees `cost` units.
-    fn release(&self, cost: u32);
-}
-
-impl Grant {
-    /// A grant that holds `cost` units of `resource` until it is dropped.
-    #[inline]
-    pub fn holding(resource: Arc<dyn Release>, cost: u32) -> Self {
-        Self(Some((resource, cost)))
-    }
-
-    #[inline]
-    pub(crate) fn holds(&self) -> bool {
-        self.0.is_some()
-    }
-
-    /// Takes over whatever `other` holds.
-    #[inline]
-    pub(crate) fn absorb(&mut self, other: Self) {
-        match (self.holds(), other.holds()) {
-            (_, false) => {}
-            (false, true) => *self = other,
-            (true, true) => *self = Self::holding(Arc::new([std::mem::take(self), other]), 0),
-        }
-    }
-}
-
-/// A pair of grants lets go when the last pointer to it does.
-impl Release for [Grant; 2] {
-    fn release(&self, _: u32) {}
-}
-
-impl Drop for Grant {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some((resource, cost)) = &self.0 {
-            resource.release(*cost);
-        }
-    }
-}
-
-impl fmt::Debug for Grant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Grant").finish_non_exhaustive()
+impl Balance {
+    /// `available` permits are left for `key`.
+    pub fn new(key: Option<u128>, available: u64) -> Self {
+        Self { key, available }
     }
 }
 
@@ -224,7 +84,8 @@ impl LimitStatus {
     }
 
     /// The status of two limits that a call must both pass.
-    pub(crate) fn and(self, other: Self) -> Self {
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
         Self {
             available: self.available.min(other.available),
             capacity: self.capacity.min(other.capacity),
@@ -232,25 +93,5 @@ impl LimitStatus {
             overflowed: self.overflowed + other.overflowed,
             degraded: self.degraded || other.degraded,
         }
-    }
-}
-
-impl Limiter for Arc<dyn Limiter> {
-    #[inline]
-    fn acquire(&self, ask: &Ask<'_>) -> Result<Grant, Denial> {
-        (**self).acquire(ask)
-    }
-
-    #[inline]
-    fn check(&self, ask: &Ask<'_>) -> Result<(), Denial> {
-        (**self).check(ask)
-    }
-
-    fn undo(&self, ask: &Ask<'_>, now: Time) {
-        (**self).undo(ask, now);
-    }
-
-    fn status(&self, now: Time) -> LimitStatus {
-        (**self).status(now)
     }
 }

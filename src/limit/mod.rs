@@ -4,51 +4,48 @@
 //! with a [`LimitLayer`], or inside a cluster.
 
 mod algorithm;
-mod concurrency;
+mod ask;
+mod combine;
 mod demand;
-mod impatient;
-mod keyed;
+mod grant;
 mod layer;
-mod leaky_bucket;
 mod limiter;
-pub(crate) mod line;
-mod pace;
 mod quota;
-mod reserve;
 #[cfg(feature = "redis")]
 pub mod shared;
-mod signal;
-mod stack;
-mod tally;
 mod throttle;
-mod token_bucket;
-mod warm_up;
-mod window;
 
 #[cfg(feature = "config")]
 pub(crate) use self::algorithm::locked_quota;
-pub use self::concurrency::Concurrency;
+pub use self::algorithm::{
+    Concurrency, FixedWindow, LeakyBucket, SlidingWindow, TokenBucket, WarmUp,
+};
+pub(crate) use self::combine::LimiterSet;
+pub use self::combine::{AnyQuota, Keyed, MaxWait, Reserve, Stack};
 pub(crate) use self::custom::*;
 pub use self::demand::Demand;
-pub(crate) use self::demand::{DemandReader, ensure_keys};
-pub use self::impatient::Impatient;
-pub use self::keyed::Keyed;
+pub(crate) use self::demand::{LimitKeys, RequestFn, ensure_keys};
+pub use self::grant::Grant;
 pub use self::layer::{LimitFuture, LimitLayer, LimitLayerBuilder, LimitService};
-pub use self::leaky_bucket::LeakyBucket;
-pub use self::limiter::{Grant, LimitStatus};
-pub(crate) use self::quota::spend_down;
-pub use self::quota::{AnyQuota, Quota};
-pub use self::reserve::Reserve;
-pub use self::stack::Stack;
+pub use self::limiter::LimitStatus;
+pub use self::quota::Quota;
 pub use self::throttle::{Acquire, Throttle, ThrottleBuilder};
-pub(crate) use self::token_bucket::AtomicBucket;
-pub use self::token_bucket::TokenBucket;
-pub use self::warm_up::WarmUp;
-pub use self::window::{FixedWindow, SlidingWindow};
 
-/// What it takes to write a limit of your own. Start with [`Algorithm`].
+/// What it takes to write a limit of your own. Start with [`Algorithm`], which needs no locks.
+/// For one that wraps others, as [`Keyed`] does, implement [`Limiter`] and see [`Ask::for_key`].
 pub mod custom {
     pub use super::algorithm::{Algorithm, Locked};
-    pub use super::limiter::{Ask, Denial, Limiter, Release, Wait};
-    pub use super::signal::Signal;
+    pub use super::ask::{Ask, Denial, Wait};
+    pub use super::grant::Release;
+    pub use super::limiter::{Balance, Limiter};
+    pub use super::quota::{Part, Signature};
+    pub use crate::queue::{Signal, Wakeup};
+}
+
+/// The running forms of the built-in limits. Nothing needs to name them but associated types.
+pub mod state {
+    pub use super::algorithm::{AtomicBucket, Departure, Ramp, Slots, WindowCounter};
+    pub use super::combine::{AnyLimiter, KeyedLimiter};
+    #[cfg(feature = "redis")]
+    pub use super::shared::{lease::Lease, terms::Terms};
 }

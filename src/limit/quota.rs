@@ -1,16 +1,13 @@
 //! A limit's settings, from which running limiters are made.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::algorithm::Algorithm;
-use super::impatient::Impatient;
-use super::keyed::Keyed;
-use super::limiter::{Ask, Limiter};
-use super::reserve::Reserve;
-use super::stack::Stack;
+use super::combine::{Keyed, MaxWait, Reserve, Stack};
+use super::limiter::Limiter;
 use crate::error::ConfigError;
 use crate::time::Time;
 
@@ -19,7 +16,7 @@ use crate::time::Time;
     message = "`{Self}` is not a quota",
     label = "expected a quota such as `TokenBucket::per_second(100)`"
 )]
-pub trait Quota: fmt::Debug + Send + Sync + 'static {
+pub trait Quota: fmt::Debug + Send + Sync + Sized + 'static {
     /// The running form of this quota.
     type Limiter: Limiter;
 
@@ -38,20 +35,34 @@ pub trait Quota: fmt::Debug + Send + Sync + 'static {
         0
     }
 
+    /// What it counts. When a stack of limits changes, each new limit continues the count of the
+    /// old one whose signature is nearest, wherever that stood in the stack.
+    fn signature(&self) -> Signature {
+        Signature::default()
+    }
+
+    /// The single limits that it is made of. Only a quota that stacks others needs to override this.
+    fn parts(&self) -> Vec<Part<'_>> {
+        let terms = PartTerms {
+            type_id: TypeId::of::<Self>(),
+            signature: self.signature(),
+            reserves: Vec::new(),
+            max_wait: None,
+        };
+        vec![Part {
+            quota: self,
+            terms: Arc::new(terms),
+        }]
+    }
+
     /// Both this limit and `other`, taken all or nothing.
-    fn and<Q: Quota>(self, other: Q) -> Stack<Self, Q>
-    where
-        Self: Sized,
-    {
+    fn and<Q: Quota>(self, other: Q) -> Stack<Self, Q> {
         Stack(self, other)
     }
 
     /// Keeps `share` of the capacity (the burst, the window's limit or the slots) for calls of
     /// `priority` or higher. Other calls are denied once only that share is left.
-    fn reserve(self, share: f64, priority: u8) -> Reserve<Self>
-    where
-        Self: Sized,
-    {
+    fn reserve(self, share: f64, priority: u8) -> Reserve<Self> {
         Reserve {
             quota: self,
             share,
@@ -59,13 +70,13 @@ pub trait Quota: fmt::Debug + Send + Sync + 'static {
         }
     }
 
-    /// Refuses a call that this limit would hold for longer than `max_wait`, even if the line would
+    /// Refuses a call that this limit would hold for longer than `max_wait`, even if the queue would
     /// let it wait. With zero, one limit of a stack refuses its excess while another delays its own.
-    fn refuse_after(self, max_wait: Duration) -> Impatient<Self>
-    where
-        Self: Sized,
-    {
-        Impatient::new(self, max_wait)
+    fn refuse_after(self, max_wait: Duration) -> MaxWait<Self> {
+        MaxWait {
+            quota: self,
+            max_wait,
+        }
     }
 
     /// This limit for each key separately.
@@ -77,112 +88,82 @@ pub trait Quota: fmt::Debug + Send + Sync + 'static {
     }
 }
 
-/// Any [`Quota`], for when the kind is chosen at run time.
-#[derive(Clone)]
-pub struct AnyQuota(Arc<dyn ErasedQuota>);
+/// What a limit counts; see [`Quota::signature`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Signature {
+    /// The permits of one period, or the slots of a concurrency limit.
+    pub permits: f64,
+    /// `None` if it does not count by time.
+    pub period: Option<Duration>,
+    /// Tells which of a call's keys it counts by, if any.
+    pub key: Option<u64>,
+    /// Whether its count is kept outside this process, and so takes over no local one.
+    pub is_shared: bool,
+}
 
-impl AnyQuota {
-    /// Hides the type of `quota`.
-    pub fn new(quota: impl Quota) -> Self {
-        match (&quota as &dyn Any).downcast_ref::<Self>() {
-            Some(erased) => erased.clone(),
-            None => Self(Arc::new(quota)),
+impl Signature {
+    /// That of a limit of `permits` in each `period`, or in flight if there is no period.
+    pub fn new(permits: impl Into<f64>, period: impl Into<Option<Duration>>) -> Self {
+        Self {
+            permits: permits.into(),
+            period: period.into(),
+            ..Self::default()
         }
     }
-
-    /// One quota that is all of `quotas`; `None` if there are none.
-    pub(crate) fn all(quotas: impl Iterator<Item = Self>) -> Option<Self> {
-        quotas.reduce(|first, second| Self::new(first.and(second)))
-    }
-
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    /// The limiter to use in place of `old`: itself retuned, or a new one with no more left.
-    pub(crate) fn succeed(
-        &self,
-        old: Option<&Arc<dyn Limiter>>,
-        provider: &str,
-        now: Time,
-    ) -> Arc<dyn Limiter> {
-        match old {
-            Some(old) if self.retune(old, now) => Arc::clone(old),
-            Some(old) => self.limiter_with(old.status(now).available, provider, now),
-            None => self.limiter(provider, now),
-        }
-    }
-
-    /// A new limiter that starts with at most `available` permits.
-    pub(crate) fn limiter_with(
-        &self,
-        available: u64,
-        provider: &str,
-        now: Time,
-    ) -> Arc<dyn Limiter> {
-        let limiter = self.limiter(provider, now);
-        spend_down(&*limiter, available, now);
-        limiter
-    }
 }
 
-/// Spends from `limiter` until at most `available` permits are left.
-pub(crate) fn spend_down(limiter: &dyn Limiter, available: u64, now: Time) {
-    let excess = limiter.status(now).available.saturating_sub(available);
-    if let Ok(excess @ 1..) = u32::try_from(excess) {
-        drop(limiter.acquire(&Ask::new(now, excess)));
-    }
+/// One limit of a stack; see [`Quota::parts`].
+#[derive(Clone, Debug)]
+pub struct Part<'a> {
+    pub(super) quota: &'a dyn ErasedQuota,
+    pub(super) terms: Arc<PartTerms>,
 }
 
-impl Quota for AnyQuota {
-    type Limiter = Arc<dyn Limiter>;
-
-    fn validate(&self) -> Result<(), ConfigError> {
-        self.0.validate_erased()
-    }
-
-    fn limiter(&self, provider: &str, now: Time) -> Self::Limiter {
-        self.0.limiter_erased(provider, now)
-    }
-
-    fn retune(&self, limiter: &Self::Limiter, now: Time) -> bool {
-        self.0.retune_erased(&**limiter, now)
-    }
-
-    fn keys(&self) -> usize {
-        self.0.keys_erased()
-    }
+/// The settings of a part that have no running state, so that they can change with nothing lost.
+#[derive(Clone, Debug)]
+pub(super) struct PartTerms {
+    pub(super) type_id: TypeId,
+    pub(super) signature: Signature,
+    pub(super) reserves: Vec<Reserved>,
+    pub(super) max_wait: Option<Duration>,
 }
 
-impl fmt::Debug for AnyQuota {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
+/// Calls below `priority` must leave `kept` permits, and so can never take more than `open`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reserved {
+    pub(super) priority: u8,
+    pub(super) kept: u64,
+    pub(super) open: u64,
 }
 
-trait ErasedQuota: fmt::Debug + Send + Sync {
-    fn validate_erased(&self) -> Result<(), ConfigError>;
-    fn limiter_erased(&self, provider: &str, now: Time) -> Arc<dyn Limiter>;
-    fn retune_erased(&self, limiter: &dyn Any, now: Time) -> bool;
-    fn keys_erased(&self) -> usize;
+/// [`Quota`] as a trait object.
+pub(super) trait ErasedQuota: fmt::Debug + Send + Sync {
+    fn erased_validate(&self) -> Result<(), ConfigError>;
+    fn erased_limiter(&self, provider: &str, now: Time) -> Arc<dyn Limiter>;
+    fn erased_retune(&self, limiter: &dyn Any, now: Time) -> bool;
+    fn erased_keys(&self) -> usize;
+    fn erased_parts(&self) -> Vec<Part<'_>>;
 }
 
 impl<Q: Quota> ErasedQuota for Q {
-    fn keys_erased(&self) -> usize {
-        self.keys()
-    }
-
-    fn validate_erased(&self) -> Result<(), ConfigError> {
+    fn erased_validate(&self) -> Result<(), ConfigError> {
         self.validate()
     }
 
-    fn limiter_erased(&self, provider: &str, now: Time) -> Arc<dyn Limiter> {
+    fn erased_limiter(&self, provider: &str, now: Time) -> Arc<dyn Limiter> {
         Arc::new(self.limiter(provider, now))
     }
 
-    fn retune_erased(&self, limiter: &dyn Any, now: Time) -> bool {
-        limiter
-            .downcast_ref()
-            .is_some_and(|limiter| self.retune(limiter, now))
+    fn erased_retune(&self, limiter: &dyn Any, now: Time) -> bool {
+        (limiter.downcast_ref()).is_some_and(|limiter| self.retune(limiter, now))
+    }
+
+    fn erased_keys(&self) -> usize {
+        self.keys()
+    }
+
+    fn erased_parts(&self) -> Vec<Part<'_>> {
+        self.parts()
     }
 }

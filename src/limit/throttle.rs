@@ -1,4 +1,4 @@
-//! A limit used by itself.
+//! A limit used by itself: one limiter behind one wait queue.
 
 use std::fmt;
 use std::pin::Pin;
@@ -7,13 +7,17 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::demand::Demand;
-use super::limiter::{Ask, Grant, LimitStatus, Limiter};
-use super::line::{Blocked, Bounds, Entry, Gate, Line, Terms, Ticket, Turn};
+use super::grant::Grant;
+use super::limiter::{LimitStatus, Limiter};
 use super::quota::Quota;
 use crate::error::{ConfigError, Refusal, ensure};
+use crate::queue::{Admit, AdmitContext, Blocked, Bounds, Resource, Terms, Ticket, WaitQueue};
 use crate::time::{Clock, Time};
 
-/// A running limit with a clock and a waiting line. Clones share all three.
+/// A throttle's queue has one limit to wait for.
+const LIMIT: Resource = Resource::of(0);
+
+/// A running limit with a clock and a wait queue. Clones share all three.
 ///
 /// ```
 /// use tower_cluster::limit::{Throttle, TokenBucket};
@@ -29,15 +33,23 @@ use crate::time::{Clock, Time};
 /// assert_eq!(start.elapsed().as_millis(), 100);
 /// # Ok(()) }
 /// ```
-pub struct Throttle<Q: Quota>(Arc<Shared<Q::Limiter>>);
+pub struct Throttle<Q: Quota>(Arc<Inner<Q::Limiter>>);
+
+struct Inner<L> {
+    limiter: L,
+    /// How many keys its quota reads, which is what a layer was checked against.
+    keys: usize,
+    bounds: Bounds,
+    queue: Arc<WaitQueue>,
+}
 
 impl<Q: Quota> Throttle<Q> {
-    /// Starts `quota` with the default line and clock.
+    /// Starts `quota` with the default queue and clock.
     pub fn new(quota: Q) -> Result<Self, ConfigError> {
         Self::builder(quota).build()
     }
 
-    /// Starts `quota` with another line or clock.
+    /// Starts `quota` with another queue or clock.
     pub fn builder(quota: Q) -> ThrottleBuilder<Q> {
         ThrottleBuilder {
             quota,
@@ -47,27 +59,27 @@ impl<Q: Quota> Throttle<Q> {
     }
 
     /// Takes the permits if they are free and no waiter has first claim to them.
-    #[inline(always)]
+    #[inline]
     pub fn try_acquire<'a>(&self, demand: impl Into<Demand<'a>>) -> Result<Grant, Refusal> {
-        let demand = demand.into();
-        self.0.decide(&demand, |turn| self.0.acquire(&demand, turn))
+        let cx = self.0.newcomer();
+        (self.0.acquire(&demand.into(), &cx)).map_err(|blocked| refusal(&blocked, cx.now))
     }
 
     /// Answers as [`try_acquire`](Self::try_acquire) would, and spends nothing.
     pub fn check<'a>(&self, demand: impl Into<Demand<'a>>) -> Result<(), Refusal> {
-        let demand = demand.into();
-        (self.0).decide(&demand, |turn| turn.check(&self.0.limiter, &demand, 0))
+        let (demand, cx) = (demand.into(), self.0.newcomer());
+        let ask = demand.ask(LIMIT, &cx);
+        (self.0.limiter.check(&ask)).map_err(|denial| refusal(&ask.blocked(denial), cx.now))
     }
 
-    /// Takes the permits, waiting in line if need be. The place in line is taken at once.
+    /// Takes the permits, waiting in the queue if need be. The place in the queue is taken at once.
     ///
     /// A call whose turn cannot come within the longest wait is refused at once, as is one that
     /// would have to wait outside a tokio runtime. Dropping the future spends nothing.
     #[inline]
     pub fn acquire<'a>(&self, demand: impl Into<Demand<'a>>) -> Acquire<Q> {
-        let mut grant = Grant::default();
-        let delay = self.admit(&demand.into(), &mut grant);
-        Acquire(delay.map_or(Admission::Decided(Some(Ok(grant))), |admission| *admission))
+        self.admit(&demand.into())
+            .map_or_else(|later| later, |grant| Acquire::decided(Ok(grant)))
     }
 
     /// Changes the quota. What has been spent stays spent, so the change grants no free burst.
@@ -78,65 +90,83 @@ impl<Q: Quota> Throttle<Q> {
             "a running throttle cannot start to count by another key"
         );
         ensure!(
-            quota.retune(&self.0.limiter, self.0.clock.now()),
-            "a running throttle cannot change to another kind of limit: {quota:?}"
+            quota.retune(&self.0.limiter, self.clock().now()),
+            "a running throttle cannot change to another kind of limit, unless it is of an `AnyQuota`"
         );
-        self.0.line.waker().wake();
+        self.0.queue.wake_all();
         Ok(())
     }
 
     /// How much is left.
     pub fn status(&self) -> LimitStatus {
-        self.0.limiter.status(self.0.clock.now())
+        self.0.limiter.status(self.clock().now())
     }
 
-    /// How many calls are in line.
+    /// How many calls are in the queue.
     pub fn waiting(&self) -> usize {
-        self.0.line.waiting()
+        self.0.queue.waiting()
     }
 
     pub(super) fn keys(&self) -> usize {
         self.0.keys
     }
 
-    /// Fills in `grant` if it is to be had at once. Anything else is rare enough to box.
-    #[inline(always)]
-    pub(super) fn admit(
-        &self,
-        demand: &Demand<'_>,
-        grant: &mut Grant,
-    ) -> Option<Box<Admission<Q>>> {
-        let now = self.0.clock.now();
-        if self.0.line.is_clear(now) {
-            let take = |ask: &Ask<'_>| self.0.limiter.acquire(ask).map(|taken| grant.absorb(taken));
-            match Turn::at(now).ask(demand, 0, take) {
-                Ok(()) => return None,
-                Err(blocked) if self.0.line.may_help(&blocked, now) => {}
-                Err(blocked) => {
-                    return Some(Box::new(Admission::Decided(Some(
-                        Err(blocked.refusal(now)),
-                    ))));
-                }
-            }
-        }
-        self.enter(demand).map(|taken| grant.absorb(taken)).err()
+    #[inline]
+    pub(super) fn clock(&self) -> &Clock {
+        &self.0.queue.clock
+    }
+
+    /// The permits if they are to be had at once, or else the future of the verdict.
+    #[inline]
+    pub(super) fn admit(&self, demand: &Demand<'_>) -> Result<Grant, Acquire<Q>> {
+        let cx = self.0.newcomer();
+        (self.0.acquire(demand, &cx)).map_err(|blocked| self.wait(demand, blocked, cx.now))
     }
 
     #[cold]
-    fn enter(&self, demand: &Demand<'_>) -> Result<Grant, Box<Admission<Q>>> {
+    fn wait(&self, demand: &Demand<'_>, blocked: Blocked<Refusal>, now: Time) -> Acquire<Q> {
+        let Inner { queue, bounds, .. } = &*self.0;
+        let may_wait = blocked.is_worth_waiting(now, now + bounds.max_wait);
+        let Some(Ok(runtime)) = may_wait.then(tokio::runtime::Handle::try_current) else {
+            return Acquire::decided(Err(refusal(&blocked, now)));
+        };
         let terms = Terms {
             cost: demand.cost,
             priority: demand.priority,
+            bounds: *bounds,
             deadline: Time::NEVER,
         };
-        match Line::enter(&self.0, demand.to_static(), terms) {
-            Entry::Decided(Ok(granted)) => Ok(granted.grant),
-            Entry::Decided(refusal) => {
-                Err(Box::new(Admission::Decided(Some(self.0.conclude(refusal)))))
-            }
-            Entry::Waiting(ticket) => Err(Box::new(Admission::Waiting(ticket))),
-        }
+        let call = QueuedDemand {
+            throttle: Arc::clone(&self.0),
+            demand: demand.to_static(),
+        };
+        let ticket = Ticket::join(queue, call, terms, blocked, &runtime);
+        Acquire(Admission::Waiting(ticket))
     }
+}
+
+impl<L: Limiter> Inner<L> {
+    #[inline]
+    fn newcomer(&self) -> AdmitContext<'_> {
+        AdmitContext::newcomer(&self.queue, self.queue.clock.now())
+    }
+
+    #[inline]
+    fn acquire(
+        &self,
+        demand: &Demand<'_>,
+        cx: &AdmitContext<'_>,
+    ) -> Result<Grant, Blocked<Refusal>> {
+        let ask = demand.ask(LIMIT, cx);
+        (self.limiter.acquire(&ask)).map_err(|denial| ask.blocked(denial))
+    }
+}
+
+fn refusal(blocked: &Blocked<Refusal>, now: Time) -> Refusal {
+    let retry_after = blocked.retry_after(now);
+    retry_after.map_or(blocked.error, |retry_after| Refusal::Limited {
+        retry_after,
+    })
 }
 
 impl<Q: Quota> Clone for Throttle<Q> {
@@ -161,7 +191,7 @@ pub struct ThrottleBuilder<Q> {
 }
 
 impl<Q: Quota> ThrottleBuilder<Q> {
-    /// The longest wait in line. The default is 500 ms; zero refuses at once.
+    /// The longest wait in the queue. The default is 500 ms; zero refuses at once.
     pub fn max_wait(mut self, max_wait: Duration) -> Self {
         self.bounds.max_wait = max_wait;
         self
@@ -183,25 +213,44 @@ impl<Q: Quota> ThrottleBuilder<Q> {
     /// Checks the settings and starts the limit.
     pub fn build(self) -> Result<Throttle<Q>, ConfigError> {
         self.quota.validate()?;
-        Ok(Throttle(Arc::new(Shared {
+        Ok(Throttle(Arc::new(Inner {
             limiter: self.quota.limiter("", self.clock.now()),
             keys: self.quota.keys(),
-            line: Line::new(self.bounds.validate()?),
-            clock: self.clock,
+            bounds: self.bounds.validate()?,
+            queue: WaitQueue::new(self.clock),
         })))
     }
 }
 
 /// The future of [`Throttle::acquire`].
-#[must_use = "the permits are taken, or the place in line is held, until this is dropped"]
-pub struct Acquire<Q: Quota>(Admission<Q>);
+#[must_use = "the permits are taken, or the place in the queue is held, until this is dropped"]
+pub struct Acquire<Q: Quota>(Admission<Q::Limiter>);
+
+enum Admission<L: Limiter> {
+    Decided(Option<Result<Grant, Refusal>>),
+    Waiting(Ticket<Uncollected<L>, Refusal>),
+}
+
+impl<Q: Quota> Acquire<Q> {
+    #[inline]
+    fn decided(verdict: Result<Grant, Refusal>) -> Self {
+        Self(Admission::Decided(Some(verdict)))
+    }
+}
 
 impl<Q: Quota> Future for Acquire<Q> {
     type Output = Result<Grant, Refusal>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.poll(cx)
+        Poll::Ready(match &mut self.0 {
+            Admission::Decided(verdict) => verdict.take().expect("polled after completion"),
+            Admission::Waiting(ticket) => match ready!(Pin::new(&mut *ticket).poll(cx)) {
+                Some(Ok(mut permit)) => Ok(permit.grant.take().unwrap_or_default()),
+                Some(Err(blocked)) => Err(refusal(&blocked, ticket.now())),
+                None => Err(Refusal::Busy),
+            },
+        })
     }
 }
 
@@ -211,98 +260,40 @@ impl<Q: Quota> fmt::Debug for Acquire<Q> {
     }
 }
 
-pub(super) enum Admission<Q: Quota> {
-    Decided(Option<Result<Grant, Refusal>>),
-    Waiting(Ticket<Shared<Q::Limiter>>),
+struct QueuedDemand<L> {
+    throttle: Arc<Inner<L>>,
+    demand: Demand<'static>,
 }
 
-impl<Q: Quota> Admission<Q> {
-    #[inline]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Grant, Refusal>> {
-        Poll::Ready(match self {
-            Self::Decided(verdict) => verdict.take().expect("polled after completion"),
-            Self::Waiting(ticket) => {
-                let verdict = ready!(Pin::new(&mut *ticket).poll(cx));
-                ticket.gate().conclude(verdict)
-            }
+impl<L: Limiter> Admit for QueuedDemand<L> {
+    type Permit = Uncollected<L>;
+    type Error = Refusal;
+
+    fn admit(&mut self, cx: &AdmitContext<'_>) -> Result<Uncollected<L>, Blocked<Refusal>> {
+        Ok(Uncollected {
+            grant: Some(self.throttle.acquire(&self.demand, cx)?),
+            throttle: Arc::clone(&self.throttle),
+            demand: std::mem::take(&mut self.demand),
+            date: cx.date,
         })
     }
 }
 
-pub(super) struct Shared<L: Limiter> {
-    limiter: L,
-    /// How many keys its quota reads, which is what a layer was checked against.
-    keys: usize,
-    clock: Clock,
-    line: Line<Self>,
-}
-
-/// A grant made in line, with what it takes to undo it.
-pub(super) struct Granted {
-    grant: Grant,
+/// Permits that were granted in the queue. They go back if their caller leaves without them.
+struct Uncollected<L: Limiter> {
+    grant: Option<Grant>,
+    throttle: Arc<Inner<L>>,
     demand: Demand<'static>,
     date: Time,
 }
 
-impl<L: Limiter> Shared<L> {
-    #[inline(always)]
-    fn acquire(&self, demand: &Demand<'_>, turn: &Turn<'_>) -> Result<Grant, Blocked> {
-        turn.ask(demand, 0, |ask| self.limiter.acquire(ask))
-    }
-
-    /// Gets an answer without joining the line, and without jumping it.
-    #[inline(always)]
-    fn decide<T>(
-        &self,
-        demand: &Demand<'_>,
-        question: impl Fn(&Turn<'_>) -> Result<T, Blocked>,
-    ) -> Result<T, Refusal> {
-        let answer = |turn: &Turn<'_>| question(turn).map_err(|blocked| blocked.refusal(turn.now));
-        let now = self.clock.now();
-        if self.line.waiting() == 0 {
-            answer(&Turn::at(now))
-        } else {
-            self.line.consult(self, demand.priority, answer)
+impl<L: Limiter> Drop for Uncollected<L> {
+    fn drop(&mut self) {
+        if let Some(grant) = self.grant.take() {
+            let Inner { limiter, queue, .. } = &*self.throttle;
+            limiter.undo(&self.demand.ask_at(self.date), queue.clock.now());
+            drop(grant);
+            queue.wake_all();
         }
-    }
-
-    fn conclude(&self, verdict: Result<Granted, Blocked>) -> Result<Grant, Refusal> {
-        verdict
-            .map(|granted| granted.grant)
-            .map_err(|blocked| blocked.refusal(self.clock.now()))
-    }
-}
-
-impl<L: Limiter> Gate for Shared<L> {
-    type Call = Demand<'static>;
-    type Pass = Granted;
-
-    fn line(&self) -> &Line<Self> {
-        &self.line
-    }
-
-    fn clock(&self) -> &Clock {
-        &self.clock
-    }
-
-    fn admit(&self, demand: &mut Demand<'static>, turn: &Turn<'_>) -> Result<Granted, Blocked> {
-        Ok(Granted {
-            grant: self.acquire(demand, turn)?,
-            demand: std::mem::take(demand),
-            date: turn.date,
-        })
-    }
-
-    fn revoke(
-        &self,
-        Granted {
-            grant,
-            demand,
-            date,
-        }: Granted,
-    ) {
-        self.limiter.undo(&demand.ask(date), self.clock.now());
-        drop(grant);
-        self.line.waker().wake();
     }
 }

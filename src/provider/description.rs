@@ -1,16 +1,17 @@
 //! What a provider says about itself.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::switch::DownSwitch;
-use crate::error::{ConfigError, ensure};
+use crate::error::{ConfigError, ensure, redact};
 use crate::limit::{AnyQuota, Quota};
 use crate::time::CENTURY;
 
-pub(super) const TAG: &str = "dubbo.tag";
-pub(super) const ZONE: &str = "zone";
+const TAG: &str = "dubbo.tag";
+const ZONE: &str = "zone";
 
 const MAX_NAME_BYTES: usize = 4096;
 
@@ -21,7 +22,7 @@ const MAX_NAME_BYTES: usize = 4096;
 ///
 /// let canary = Description::new("10.0.0.7:443").weight(5).quota(TokenBucket::per_second(50));
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, PartialEq)]
 pub struct Description {
     pub(crate) name: Arc<str>,
     pub(crate) weight: u32,
@@ -30,6 +31,7 @@ pub struct Description {
     pub(crate) started: Option<SystemTime>,
     pub(crate) warm_up: Option<Duration>,
     pub(crate) quota: Option<AnyQuota>,
+    pub(crate) server_name: Option<Arc<str>>,
     pub(crate) switch: Option<DownSwitch>,
 }
 
@@ -44,13 +46,9 @@ impl Description {
             started: None,
             warm_up: None,
             quota: None,
+            server_name: None,
             switch: None,
         }
-    }
-
-    /// The name given to [`new`](Self::new).
-    pub fn name(&self) -> &str {
-        &self.name
     }
 
     /// Its share of the calls, relative to the others. Zero drains it under every strategy.
@@ -107,11 +105,43 @@ impl Description {
         self
     }
 
+    /// The name of the service that it is an instance of, with a port if that should carry one. The
+    /// HTTP and gRPC clients check its certificate against this, and send it as the authority.
+    /// A resolver that changes it has the provider connected anew.
+    #[must_use]
+    pub fn server_name(mut self, name: impl AsRef<str>) -> Self {
+        self.server_name = Some(name.as_ref().into());
+        self
+    }
+
     /// Lets whoever holds a clone of `switch`, such as its transport, declare it down and up.
     #[must_use]
     pub fn switch(mut self, switch: DownSwitch) -> Self {
         self.switch = Some(switch);
         self
+    }
+
+    /// This description with the changes that lead from `old` to `new`. What the handle has set
+    /// therefore stays until the provider's source changes that very value.
+    pub(crate) fn rebase(&self, old: &Self, new: &Self) -> Self {
+        fn pick<T: Clone + PartialEq>(own: &T, old: &T, new: &T) -> T {
+            if old == new { own } else { new }.clone()
+        }
+        let mut params = self.params.clone();
+        params.retain(|key, _| new.params.contains_key(key) || !old.params.contains_key(key));
+        let changed = (new.params.iter()).filter(|&(key, is)| old.params.get(key) != Some(is));
+        params.extend(changed.map(|(key, value)| (key.clone(), value.clone())));
+        Self {
+            name: Arc::clone(&new.name),
+            weight: pick(&self.weight, &old.weight, &new.weight),
+            tier: pick(&self.tier, &old.tier, &new.tier),
+            params,
+            started: pick(&self.started, &old.started, &new.started),
+            warm_up: pick(&self.warm_up, &old.warm_up, &new.warm_up),
+            quota: pick(&self.quota, &old.quota, &new.quota),
+            server_name: pick(&self.server_name, &old.server_name, &new.server_name),
+            switch: self.switch.clone(),
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
@@ -128,6 +158,78 @@ impl Description {
             self.quota.as_ref().map_or(Ok(()), Quota::validate)
         };
         check().map_err(|error| error.within(format_args!("provider {:?}", self.name)))
+    }
+}
+
+/// # Getters
+/// The plain names are the setters', so these start with `get_`, as those of `std::process::Command` do.
+impl Description {
+    /// The name given to [`new`](Self::new).
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its [`weight`](Self::weight).
+    pub fn get_weight(&self) -> u32 {
+        self.weight
+    }
+
+    /// Its own [`quota`](Self::quota).
+    pub fn get_quota(&self) -> Option<&AnyQuota> {
+        self.quota.as_ref()
+    }
+
+    /// Its [`tag`](Self::tag). An empty one is none.
+    pub fn get_tag(&self) -> Option<&str> {
+        self.get_param(TAG).filter(|tag| !tag.is_empty())
+    }
+
+    /// Its [`zone`](Self::zone).
+    pub fn get_zone(&self) -> Option<&str> {
+        self.get_param(ZONE)
+    }
+
+    /// Its [`tier`](Self::tier).
+    pub fn get_tier(&self) -> u16 {
+        self.tier
+    }
+
+    /// One of its [parameters](Self::param).
+    pub fn get_param(&self, key: &str) -> Option<&str> {
+        self.params.get(key).map(String::as_str)
+    }
+
+    /// All of its parameters, sorted by key.
+    pub fn get_params(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
+        (self.params.iter()).map(|(key, value)| (key.as_str(), value.as_str()))
+    }
+
+    /// Its [`server_name`](Self::server_name).
+    pub fn get_server_name(&self) -> Option<&str> {
+        self.server_name.as_deref()
+    }
+
+    /// When it [`started`](Self::started).
+    pub fn get_started(&self) -> Option<SystemTime> {
+        self.started
+    }
+
+    /// Its own [`warm_up`](Self::warm_up) period.
+    pub fn get_warm_up(&self) -> Option<Duration> {
+        self.warm_up
+    }
+}
+
+impl fmt::Debug for Description {
+    /// Parameters often hold tokens, so only their keys are shown.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Description")
+            .field("name", &redact(&self.name))
+            .field("weight", &self.weight)
+            .field("tier", &self.tier)
+            .field("params", &self.params.keys())
+            .field("quota", &self.quota)
+            .finish_non_exhaustive()
     }
 }
 

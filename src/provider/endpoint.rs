@@ -1,156 +1,159 @@
-//! A provider's service behind its own short lock.
+//! A provider's service, behind the lock that keeps `poll_ready` and `call` together.
 
+use std::cell::Cell;
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::pin;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, TryLockError, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
 use tokio::sync::mpsc::UnboundedSender;
 use tower::Service;
 
-use super::presence::{Absence, Presence};
-use crate::sync::{SpinGuard, SpinLock, contain};
+use super::availability::DownReason;
+use super::state::State;
+use crate::sync::{Lock, Mutex, MutexGuard, contain};
+
+thread_local! {
+    /// How many services this thread has locked. A service may itself call a cluster.
+    static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Whether this thread is inside a provider's `poll_ready` or `call`. A call made from there must
+/// not sleep on a service's lock, which this thread may hold.
+#[inline]
+pub(crate) fn is_inside_provider() -> bool {
+    LOCKS_HELD.get() > 0
+}
 
 /// The alignment keeps one provider's lock off its neighbours' cache lines.
-#[repr(align(128))]
+#[repr(align(64))]
 pub(crate) struct Endpoint<S, Req> {
-    slot: SpinLock<Option<S>>,
-    sent: AtomicU64,
+    service: Mutex<Option<S>>,
     /// The provider's own waker: a caller's would be lost when that caller went elsewhere.
     waker: Waker,
-    pub(crate) presence: Arc<Presence>,
+    state: Arc<State>,
     request: PhantomData<fn(Req)>,
 }
 
-/// Why a provider cannot be called.
+/// Why a service cannot be called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Miss {
-    Busy,
-    Down,
+pub(crate) enum NotReady {
+    Pending,
+    Gone,
 }
 
-/// A locked service that has just reported ready.
-pub(crate) struct Ready<'a, S>(SpinGuard<'a, Option<S>>, &'a AtomicU64);
-
-impl<S> Ready<'_, S> {
-    /// Calls the service and counts the call. Returns `false` if it panicked.
-    #[inline]
-    pub(crate) fn send<Req>(self, request: Req, response: &mut Option<S::Future>) -> bool
-    where
-        S: Service<Req>,
-    {
-        // The lock is held, so this needs no atomic addition.
-        self.1.store(self.1.load(Relaxed) + 1, Relaxed);
-        self.send_uncounted(request, response)
-    }
-
-    #[inline]
-    pub(crate) fn send_uncounted<Req>(
-        mut self,
-        request: Req,
-        response: &mut Option<S::Future>,
-    ) -> bool
-    where
-        S: Service<Req>,
-    {
-        contain(|| *response = self.0.as_mut().map(|service| service.call(request))).is_some()
-    }
+/// A locked service.
+pub(crate) struct ServiceGuard<'a, S, Req> {
+    service: MutexGuard<'a, Option<S>>,
+    endpoint: &'a Endpoint<S, Req>,
 }
 
 impl<S, Req> Endpoint<S, Req> {
-    pub(crate) fn sent(&self) -> u64 {
-        self.sent.load(Relaxed)
+    #[inline]
+    pub(crate) fn try_lock(&self) -> Option<ServiceGuard<'_, S, Req>> {
+        match self.service.try_lock() {
+            Ok(service) => Some(self.guard(service)),
+            Err(TryLockError::Poisoned(poisoned)) => Some(self.guard(poisoned.into_inner())),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
-    /// Runs `work` while no call is being placed on this provider.
-    pub(crate) fn alone<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _held = self.slot.lock();
-        work()
+    pub(crate) fn lock(&self) -> ServiceGuard<'_, S, Req> {
+        self.guard(self.service.locked())
+    }
+
+    #[inline]
+    fn guard<'a>(&'a self, service: MutexGuard<'a, Option<S>>) -> ServiceGuard<'a, S, Req> {
+        LOCKS_HELD.set(LOCKS_HELD.get() + 1);
+        let endpoint = self;
+        ServiceGuard { service, endpoint }
     }
 
     /// Drops the service. Calls in flight go on.
     pub(crate) fn vacate(&self) {
-        let service = self.slot.lock().take();
-        self.presence.set_down(Absence::NoService, None);
+        let service = self.lock().service.take();
+        self.state.set_down(DownReason::NoService, None);
         contain(|| drop(service));
     }
 }
 
 impl<S: Service<Req, Error: fmt::Display>, Req> Endpoint<S, Req> {
-    pub(crate) fn new(presence: Presence, woken: &UnboundedSender<Arc<Repoll>>) -> Arc<Self>
+    /// `woken` gets the provider whenever its service asks to be polled again.
+    pub(crate) fn new(state: &Arc<State>, woken: &UnboundedSender<Arc<ServiceWaker>>) -> Arc<Self>
     where
         S: Send + 'static,
         Req: 'static,
     {
-        let presence = Arc::new(presence);
         Arc::new_cyclic(|endpoint: &Weak<Self>| Self {
-            slot: SpinLock::new(None),
-            sent: AtomicU64::new(0),
-            waker: Waker::from(Arc::new(Repoll {
-                presence: Arc::clone(&presence),
+            service: Mutex::new(None),
+            waker: Waker::from(Arc::new(ServiceWaker {
+                state: Arc::clone(state),
                 endpoint: endpoint.clone(),
-                queued: AtomicBool::new(false),
-                queue: woken.clone(),
+                is_queued: AtomicBool::new(false),
+                woken: woken.clone(),
             })),
-            presence,
+            state: Arc::clone(state),
             request: PhantomData,
         })
     }
 
     /// Puts `service` in place of any earlier one, and starts it on its way to ready.
     pub(crate) fn install(&self, service: S) {
-        let mut slot = self.slot.lock();
-        let earlier = slot.replace(service);
-        self.presence.set_up(Absence::NoService);
-        drop(self.poll_locked(slot));
+        let mut guard = self.lock();
+        let earlier = guard.service.replace(service);
+        self.state.set_up(DownReason::NoService);
+        guard.poll_ready().ok();
+        drop(guard);
         contain(|| drop(earlier));
     }
+}
 
-    /// Locks the service if it is ready. Sets `waited` if the lock was not free at once.
-    #[inline(always)]
-    pub(crate) fn ready(&self, waited: &mut bool) -> Result<Ready<'_, S>, Miss> {
-        let free = self.slot.try_lock();
-        *waited = free.is_none();
-        self.poll_locked(free.unwrap_or_else(|| self.slot.lock()))
-    }
-
-    #[inline(always)]
-    fn poll_locked<'a>(&'a self, mut slot: SpinGuard<'a, Option<S>>) -> Result<Ready<'a, S>, Miss> {
-        let service = slot.as_mut().ok_or(Miss::Down)?;
-        let cx = &mut Context::from_waker(&self.waker);
-        self.presence.before_poll();
+impl<S: Service<Req, Error: fmt::Display>, Req> ServiceGuard<'_, S, Req> {
+    #[inline]
+    pub(crate) fn poll_ready(&mut self) -> Result<(), NotReady> {
+        let service = self.service.as_mut().ok_or(NotReady::Gone)?;
+        let Endpoint { waker, state, .. } = self.endpoint;
+        let cx = &mut Context::from_waker(waker);
+        state.availability.before_poll();
         let readiness = contain(|| match service.poll_ready(cx) {
             Poll::Pending => poll_unbudgeted(service, cx),
             ready => ready,
         });
-        match readiness {
-            Some(Poll::Ready(Ok(()))) => {
-                self.presence.after_poll(false);
-                Ok(Ready(slot, &self.sent))
-            }
-            Some(Poll::Pending) => {
-                self.presence.after_poll(true);
-                Err(Miss::Busy)
-            }
-            Some(Poll::Ready(Err(error))) => Err(self.fail(slot, &error)),
-            None => Err(self.fail(slot, &"it panicked")),
-        }
+        let readiness = match readiness {
+            Some(Poll::Ready(Ok(()))) => Ok(()),
+            Some(Poll::Pending) => Err(NotReady::Pending),
+            Some(Poll::Ready(Err(error))) => return Err(self.discard(&error)),
+            None => return Err(self.discard(&"it panicked")),
+        };
+        state.availability.after_poll(readiness.is_err());
+        readiness
+    }
+
+    /// Calls a service that has just reported ready. `None` if it panicked.
+    #[inline]
+    pub(crate) fn call(mut self, request: Req) -> Option<S::Future> {
+        let service = self.service.as_mut()?;
+        contain(|| service.call(request))
     }
 
     /// By tower's contract a service whose `poll_ready` has failed must not be used again.
     #[cold]
-    fn fail(&self, mut slot: SpinGuard<'_, Option<S>>, cause: &dyn fmt::Display) -> Miss {
-        let service = slot.take();
+    fn discard(&mut self, cause: &dyn fmt::Display) -> NotReady {
         let cause = format!("poll_ready failed: {cause}");
-        self.presence
-            .set_down(Absence::NoService, Some(cause.into()));
-        drop(slot);
-        contain(|| drop(service));
-        Miss::Down
+        (self.endpoint.state).set_down(DownReason::NoService, Some(&cause));
+        contain(|| drop(self.service.take()));
+        NotReady::Gone
+    }
+}
+
+impl<S, Req> Drop for ServiceGuard<'_, S, Req> {
+    #[inline]
+    fn drop(&mut self) {
+        LOCKS_HELD.set(LOCKS_HELD.get() - 1);
     }
 }
 
@@ -163,55 +166,50 @@ fn poll_unbudgeted<S: Service<Req>, Req>(
     if tokio::task::coop::has_budget_remaining() {
         return Poll::Pending;
     }
-    pin!(tokio::task::unconstrained(poll_fn(
-        |cx| service.poll_ready(cx)
-    )))
-    .poll(cx)
+    let readiness = poll_fn(|cx| service.poll_ready(cx));
+    pin!(tokio::task::unconstrained(readiness)).poll(cx)
 }
 
-trait Pollable: Send + Sync {
-    fn poll(&self);
+/// An [`Endpoint`] of any type.
+trait PollReady: Send + Sync {
+    fn poll_ready(&self);
 }
 
-impl<S, Req> Pollable for Endpoint<S, Req>
-where
-    S: Service<Req, Error: fmt::Display> + Send + 'static,
-    Req: 'static,
-{
-    fn poll(&self) {
-        drop(self.ready(&mut false));
+impl<S: Service<Req, Error: fmt::Display> + Send, Req> PollReady for Endpoint<S, Req> {
+    fn poll_ready(&self) {
+        self.lock().poll_ready().ok();
     }
 }
 
-/// A provider's waker. A service may fire it from inside `poll_ready`, so it takes neither the
-/// provider's lock nor the line's; it asks the background task for another poll.
-pub(crate) struct Repoll {
-    presence: Arc<Presence>,
-    endpoint: Weak<dyn Pollable>,
-    /// Keeps each provider in the queue at most once.
-    queued: AtomicBool,
-    queue: UnboundedSender<Arc<Self>>,
+/// The waker that a service's `poll_ready` is given. The service may fire it from inside that very
+/// call, so it does not lock the service: it asks the discovery task for another poll.
+pub(crate) struct ServiceWaker {
+    state: Arc<State>,
+    endpoint: Weak<dyn PollReady>,
+    /// Keeps each provider in the channel at most once, which bounds it.
+    is_queued: AtomicBool,
+    woken: UnboundedSender<Arc<Self>>,
 }
 
-impl Repoll {
-    pub(crate) fn run(&self) {
-        self.queued.store(false, SeqCst);
+impl ServiceWaker {
+    pub(crate) fn poll_service(&self) {
+        self.is_queued.store(false, SeqCst);
         if let Some(endpoint) = self.endpoint.upgrade() {
-            endpoint.poll();
+            endpoint.poll_ready();
         }
     }
 }
 
-impl Wake for Repoll {
+impl Wake for ServiceWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.presence.wake();
-        if !self.queued.swap(true, SeqCst) {
-            // The queue closes only when the cluster is gone.
-            drop(self.queue.send(Arc::clone(self)));
+        self.state.availability.wake();
+        if !self.is_queued.swap(true, SeqCst) {
+            // The channel closes only when the cluster is gone.
+            drop(self.woken.send(Arc::clone(self)));
         }
     }
 }

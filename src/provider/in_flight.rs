@@ -1,111 +1,108 @@
-//! The guard that counts a call as in flight, and reports how it ended.
+//! The guard that counts an attempt as in flight, and makes its one [`CallReport`].
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::meter::Reading;
-use super::vitals::Vitals;
-use crate::health::{Outcome, Passage};
+use super::state::State;
+use crate::health::CallKind;
 use crate::limit::Grant;
+use crate::report::{CallReport, Outcome};
 use crate::time::Time;
 
 /// A call that has not ended. Dropping it ends the call, with the outcome that the classifier gave
 /// the response. A [`Completion`](crate::Completion) can keep it alive in a streaming body.
 pub struct InFlight {
-    vitals: Option<Arc<Vitals>>,
+    state: Arc<State>,
     grant: Grant,
-    started: Time,
-    passage: Passage,
+    sent: Time,
+    /// [`Time::NEVER`] until there is a response.
+    answered: Time,
+    cost: u32,
+    kind: CallKind,
     outcome: Option<Outcome>,
-    /// Whether its duration has yet to be taken.
-    timed: bool,
-    slow: bool,
+    /// Whether anything reads the report's times. If not, the clock is not read again.
+    is_timed: bool,
+    has_ended: bool,
 }
 
-// The guard is filled and emptied where it lies: moving it about costs more than its atomics do.
 impl InFlight {
-    /// A guard with no call in it.
     #[inline]
-    pub(crate) fn vacant() -> Self {
+    pub(crate) fn begin(
+        state: &Arc<State>,
+        kind: CallKind,
+        (grant, cost): (Grant, u32),
+        now: Time,
+        is_timed: bool,
+    ) -> Self {
+        state.on_sent();
         Self {
-            vitals: None,
-            grant: Grant::default(),
-            started: Time::ZERO,
-            passage: Passage::Ordinary,
+            state: Arc::clone(state),
+            is_timed: is_timed || grant.holds(),
+            grant,
+            sent: now,
+            answered: Time::NEVER,
+            cost,
+            kind,
             outcome: None,
-            timed: false,
-            slow: false,
+            has_ended: false,
         }
-    }
-
-    /// Keeps `grant` until the call ends.
-    #[inline(always)]
-    pub(crate) fn hold(&mut self, grant: Grant) {
-        self.grant.absorb(grant);
-    }
-
-    #[inline(always)]
-    pub(crate) fn begin(&mut self, vitals: &Arc<Vitals>, passage: Passage, now: Time, timed: bool) {
-        (self.started, self.passage, self.timed) = (now, passage, timed);
-        self.vitals = Some(Arc::clone(vitals));
-        vitals.note(Reading::Sent);
-    }
-
-    pub(crate) fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::vacant())
     }
 
     /// Ends the call with an outcome that was learned after the response, as from trailers.
     pub fn finish(mut self, outcome: Outcome) {
-        if let Some(vitals) = &self.vitals
-            && outcome.is_failure()
-            && !self.outcome.is_some_and(Outcome::is_failure)
-        {
-            vitals.note_late_failure();
-        }
         self.outcome = Some(outcome);
     }
 
     #[inline]
-    pub(crate) fn started(&self) -> Time {
-        self.started
+    pub(crate) fn sent_at(&self) -> Time {
+        self.sent
     }
 
     /// Notes the response. Latency stops here, however long a body then streams.
     #[inline]
-    pub(crate) fn answered(&mut self, outcome: Outcome) {
-        self.outcome = Some(outcome);
-        self.stop_clock();
+    pub(crate) fn on_response(&mut self, outcome: Outcome) {
+        (self.answered, self.outcome) = (self.now(), Some(outcome));
         // A provider should not stay ejected for as long as its probe streams.
-        if self.passage == Passage::Probe
-            && outcome == Outcome::Success
-            && let Some(vitals) = &self.vitals
-        {
-            vitals.judge(Passage::Probe, self.outcome, self.slow);
-            self.passage = Passage::Ordinary;
+        if self.kind == CallKind::Probe && outcome == Outcome::Success {
+            self.state.judge(self.kind, &self.report(self.answered));
+            self.kind = CallKind::Ordinary;
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn end(&mut self) {
-        self.stop_clock();
-        if let Some(vitals) = self.vitals.take() {
-            vitals.judge(self.passage, self.outcome, self.slow);
-            vitals.note(Reading::Ended);
+    /// Ends the call as of its response, whatever then becomes of this guard.
+    #[inline]
+    pub(crate) fn end_at_response(&mut self) {
+        self.end(self.answered);
+    }
+
+    #[inline]
+    fn end(&mut self, ended: Time) {
+        if std::mem::replace(&mut self.has_ended, true) {
+            return;
         }
+        let report = self.report(ended);
+        (self.state).on_report(self.kind, &report, self.is_timed.then_some(ended));
         // Last, so that the call has stopped counting by the time its slot wakes a waiter.
         if self.grant.holds() {
-            self.grant = Grant::default();
+            std::mem::take(&mut self.grant).finish(&report);
         }
     }
 
     #[inline]
-    fn stop_clock(&mut self) {
-        if self.timed
-            && let Some(vitals) = &self.vitals
-        {
-            self.timed = false;
-            self.slow = vitals.time(self.started, self.outcome);
+    fn now(&self) -> Time {
+        match self.is_timed {
+            true => self.state.fleet.clock.now(),
+            false => self.sent,
+        }
+    }
+
+    #[inline]
+    fn report(&self, ended: Time) -> CallReport {
+        CallReport {
+            outcome: self.outcome,
+            first_byte: self.answered.min(ended).since(self.sent),
+            total: ended.since(self.sent),
+            cost: self.cost,
         }
     }
 }
@@ -113,15 +110,14 @@ impl InFlight {
 impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
-        if self.vitals.is_some() {
-            self.end();
+        if !self.has_ended {
+            self.end(self.now());
         }
     }
 }
 
 impl fmt::Debug for InFlight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let provider = self.vitals.as_ref().map(|vitals| &vitals.name);
-        f.debug_tuple("InFlight").field(&provider).finish()
+        f.debug_tuple("InFlight").field(&self.state.name).finish()
     }
 }

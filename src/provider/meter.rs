@@ -1,5 +1,5 @@
-//! Optional measurements: latency percentiles for the status, and series for the `metrics` facade.
-//! A cluster that asks for neither has no meter, and pays one test of a pointer.
+//! Optional measurements: latency percentiles for the status, series for the `metrics` facade, and the
+//! user's own observers. A cluster that asks for none has no meters.
 
 #![cfg_attr(
     not(all(feature = "metrics", feature = "histogram")),
@@ -7,10 +7,12 @@
 )]
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::sync::Lock;
+use crate::report::CallReport;
+use crate::sync::{Lock, Mutex, contain};
+use crate::time::Time;
 
 /// A recorder keeps every series for good, so providers after this many share the label `other`.
 const MAX_PROVIDER_LABELS: usize = 256;
@@ -29,31 +31,35 @@ pub struct Percentiles {
     pub p999: Duration,
 }
 
+/// A user's function of a provider's name and an attempt's report.
+type Observer = Arc<dyn Fn(&str, &CallReport) + Send + Sync>;
+
 /// What a cluster measures.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Metering {
     /// The cluster's label, if it reports to the `metrics` facade.
     pub(crate) cluster: Option<String>,
     pub(crate) percentiles: bool,
+    pub(crate) observers: Vec<Observer>,
     labelled: Mutex<HashSet<Arc<str>>>,
 }
 
 impl Metering {
     pub(crate) fn is_on(&self) -> bool {
-        self.cluster.is_some() || self.percentiles
+        self.cluster.is_some() || self.percentiles || !self.observers.is_empty()
     }
 
-    pub(super) fn meter(&self, provider: &Arc<str>) -> Option<Box<Meter>> {
-        self.is_on().then(|| {
-            Box::new(Meter {
-                #[cfg(feature = "metrics")]
-                series: self
-                    .cluster
-                    .as_ref()
-                    .map(|cluster| Series::new(cluster, self.label(provider))),
-                #[cfg(feature = "histogram")]
-                recent: self.percentiles.then(Mutex::default),
-            })
+    pub(super) fn meter(&self, provider: &Arc<str>) -> Box<Meter> {
+        Box::new(Meter {
+            provider: Arc::clone(provider),
+            observers: self.observers.clone(),
+            #[cfg(feature = "metrics")]
+            series: self
+                .cluster
+                .as_ref()
+                .map(|cluster| Series::new(cluster, self.label(provider))),
+            #[cfg(feature = "histogram")]
+            recent: self.percentiles.then(Mutex::default),
         })
     }
 
@@ -80,11 +86,9 @@ impl Metering {
 
 /// Something that happened to a provider.
 #[derive(Clone, Copy)]
-pub(super) enum Reading {
+pub(super) enum Reading<'a> {
     Sent,
-    Answered { nanos: u64, at: u64 },
-    Ended,
-    Failed,
+    Ended(&'a CallReport, Time),
     PassedOver,
     Ejected,
 }
@@ -93,8 +97,9 @@ pub(super) enum Reading {
 #[cfg(feature = "histogram")]
 type Span = (u64, hdrhistogram::Histogram<u32>);
 
-#[derive(Debug)]
 pub(super) struct Meter {
+    provider: Arc<str>,
+    observers: Vec<Observer>,
     #[cfg(feature = "metrics")]
     series: Option<Series>,
     #[cfg(feature = "histogram")]
@@ -103,28 +108,34 @@ pub(super) struct Meter {
 
 impl Meter {
     #[inline(never)]
-    pub(super) fn note(&self, reading: Reading) {
+    pub(super) fn note(&self, reading: Reading<'_>) {
         #[cfg(feature = "metrics")]
         self.series.iter().for_each(|series| series.note(reading));
+        let Reading::Ended(report, now) = reading else {
+            return;
+        };
+        for observe in &self.observers {
+            contain(|| observe(&self.provider, report));
+        }
         #[cfg(feature = "histogram")]
-        if let (Some(recent), Reading::Answered { nanos, at }) = (&self.recent, reading) {
-            let (mut recent, span) = (recent.locked(), at / SPAN_NANOS);
+        if let (Some(recent), Some(_)) = (&self.recent, report.outcome) {
+            let (mut recent, span) = (recent.locked(), now.as_nanos() / SPAN_NANOS);
             if recent.last().is_none_or(|(newest, _)| *newest < span) {
                 recent.retain(|(older, _)| older + 1 >= span);
                 recent.extend(hdrhistogram::Histogram::new(2).map(|histogram| (span, histogram)));
             }
             if let Some((_, histogram)) = recent.last_mut() {
-                histogram.record(nanos / 1000).ok();
+                histogram.record(report.first_byte.as_micros() as u64).ok();
             }
         }
     }
 
     #[cfg(feature = "histogram")]
-    pub(super) fn percentiles(&self, now: u64) -> Option<Percentiles> {
+    pub(super) fn percentiles(&self, now: Time) -> Option<Percentiles> {
         let recent = self.recent.as_ref()?.locked();
         let current = recent
             .iter()
-            .filter(|(span, _)| span + 1 >= now / SPAN_NANOS);
+            .filter(|(span, _)| span + 1 >= now.as_nanos() / SPAN_NANOS);
         let all = current
             .map(|(_, histogram)| histogram.clone())
             .reduce(|sum, next| sum + next)?;
@@ -137,13 +148,12 @@ impl Meter {
     }
 
     #[cfg(not(feature = "histogram"))]
-    pub(super) fn percentiles(&self, now: u64) -> Option<Percentiles> {
+    pub(super) fn percentiles(&self, now: Time) -> Option<Percentiles> {
         None
     }
 }
 
 #[cfg(feature = "metrics")]
-#[derive(Debug)]
 struct Series {
     sent: metrics::Counter,
     failed: metrics::Counter,
@@ -167,15 +177,19 @@ impl Series {
         }
     }
 
-    fn note(&self, reading: Reading) {
+    fn note(&self, reading: Reading<'_>) {
         match reading {
             Reading::Sent => {
                 self.sent.increment(1);
                 self.in_flight.increment(1);
             }
-            Reading::Answered { nanos, .. } => self.latency.record(Duration::from_nanos(nanos)),
-            Reading::Ended => self.in_flight.decrement(1),
-            Reading::Failed => self.failed.increment(1),
+            Reading::Ended(report, _) => {
+                self.in_flight.decrement(1);
+                self.failed.increment(report.is_failure().into());
+                if report.outcome.is_some() {
+                    self.latency.record(report.first_byte);
+                }
+            }
             Reading::PassedOver => self.passed_over.increment(1),
             Reading::Ejected => self.ejections.increment(1),
         }

@@ -1,9 +1,10 @@
-//! A set of providers, with the table that draws from it by weight in O(1).
+//! A set of providers, with the alias table (Walker's method, as Vose builds it) that draws from it by
+//! weight in O(1).
 
 use std::any::Any;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
-use super::Provider;
+use super::record::Provider;
 use crate::time::Time;
 
 /// The providers that routing allows for a call, as indexes into the fleet.
@@ -15,10 +16,16 @@ pub struct Subset {
     columns: Box<[Column]>,
     weight: u64,
     /// The member that was furthest through its warm-up, and when that was to end.
-    warmest: Option<(Time, usize)>,
-    /// When every member was last found out of tokens: until when, and the ward's count of changes.
-    pub(crate) dry: Mutex<(Time, u64)>,
-    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
+    warmest: OnceLock<Option<(Time, usize)>>,
+    tables: OnceLock<Box<Table>>,
+}
+
+/// One strategy's table for a subset, in a list that only grows and so needs no lock.
+#[derive(Debug)]
+struct Table {
+    strategy: usize,
+    table: Box<dyn Any + Send + Sync>,
+    next: OnceLock<Box<Table>>,
 }
 
 /// One column of an alias table: a draw lands in a column, then takes one of its two providers.
@@ -36,10 +43,6 @@ impl Subset {
         for &index in &members {
             bits[index as usize / 64] |= 1 << (index % 64);
         }
-        let indexes = members.iter().map(|&index| index as usize);
-        let warmest = indexes
-            .map(|index| (fleet[index].vitals().warmth.warm_at(), index))
-            .min();
         let weight = members
             .iter()
             .map(|&index| u64::from(fleet[index as usize].weight()))
@@ -50,10 +53,15 @@ impl Subset {
             weight,
             members,
             bits,
-            warmest,
-            dry: Mutex::default(),
-            attachment: OnceLock::new(),
+            warmest: OnceLock::new(),
+            tables: OnceLock::new(),
         }
+    }
+
+    /// Every provider that has weight.
+    pub(crate) fn of_weighted(fleet: &[Provider]) -> Self {
+        let weighted = (0..fleet.len()).filter(|&index| fleet[index].weight() > 0);
+        Self::new(0, fleet, weighted)
     }
 
     /// The same for every call that is routed the same way, even after the fleet changes.
@@ -92,18 +100,33 @@ impl Subset {
         self.members.iter().map(|&index| index as usize)
     }
 
-    /// The member that is furthest through its warm-up, unless that one has since started again.
-    pub(crate) fn warmest(&self, fleet: &[Provider]) -> Option<usize> {
-        let (warm_at, index) = self.warmest?;
-        (fleet[index].vitals().warmth.warm_at() == warm_at).then_some(index)
+    #[inline]
+    pub(crate) fn members(&self) -> &[u32] {
+        &self.members
     }
 
-    /// A strategy's own table for this subset, made on first use and dropped with it.
-    /// There is room for one; a table of a second type gets `None`.
-    pub fn table<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> Option<&T> {
-        self.attachment
-            .get_or_init(|| Box::new(make()))
-            .downcast_ref()
+    /// The member that is furthest through its warm-up, unless that one has since started again.
+    pub(crate) fn warmest(&self, fleet: &[Provider]) -> Option<usize> {
+        let warm_at = |index: usize| (fleet[index].state.slow_start.warm_at(), index);
+        let warmest = (*self.warmest.get_or_init(|| self.iter().map(warm_at).min()))?;
+        (warm_at(warmest.1) == warmest).then_some(warmest.1)
+    }
+
+    pub(crate) fn table<T: Any + Send + Sync>(&self, strategy: usize, make: impl Fn() -> T) -> &T {
+        let mut place = &self.tables;
+        loop {
+            let entry = place.get_or_init(|| {
+                Box::new(Table {
+                    strategy,
+                    table: Box::new(make()),
+                    next: OnceLock::new(),
+                })
+            });
+            match entry.table.downcast_ref() {
+                Some(table) if entry.strategy == strategy => return table,
+                _ => place = &entry.next,
+            }
+        }
     }
 
     /// Turns 64 random bits into a member, by weight; `None` if there are none.

@@ -1,26 +1,34 @@
 //! Lets a transport declare its own provider down.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::presence::{Absence, Presence};
-use crate::sync::Lock;
+use super::availability::DownReason;
+use super::state::State;
+use crate::sync::{Lock, Mutex};
 use crate::time::CENTURY;
 
 /// Declares one provider down or up. Attach a clone with [`Description::switch`](super::Description::switch).
 ///
 /// A service that is not ready is only busy, and hashed calls wait for it. Down moves them on.
 #[derive(Clone, Debug, Default)]
-pub struct DownSwitch(Arc<Mutex<State>>);
+pub struct DownSwitch(Arc<Mutex<Position>>);
 
 #[derive(Debug, Default)]
-struct State {
+struct Position {
     cause: Option<Arc<str>>,
     paused_until: Option<Instant>,
-    provider: Weak<Presence>,
+    provider: Weak<State>,
+}
+
+/// Two switches are equal if they are clones of one.
+impl PartialEq for DownSwitch {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 impl DownSwitch {
@@ -40,7 +48,7 @@ impl DownSwitch {
         self.change(|state| {
             state.cause = None;
             if let Some(provider) = state.provider.upgrade() {
-                provider.vitals.reconnect(provider.vitals.ward.clock.now());
+                provider.reconnect();
             }
         });
     }
@@ -51,12 +59,12 @@ impl DownSwitch {
             return;
         };
         let until = Instant::now() + span.min(CENTURY);
-        let was_running = self.change(|state| {
+        let needs_timer = self.change(|state| {
             let earlier = state.paused_until;
             state.paused_until = earlier.max(Some(until));
             earlier.is_none()
         });
-        if was_running {
+        if needs_timer {
             runtime.spawn(self.clone().resume(until));
         }
     }
@@ -72,29 +80,29 @@ impl DownSwitch {
         }
     }
 
-    pub(crate) fn attach(&self, provider: &Arc<Presence>) {
+    pub(crate) fn attach(&self, provider: &Arc<State>) {
         self.change(|state| state.provider = Arc::downgrade(provider));
     }
 
     /// Lets go of `provider`, unless the switch has moved on to another.
-    pub(crate) fn detach(&self, provider: &Arc<Presence>) {
+    pub(crate) fn detach(&self, provider: &Arc<State>) {
         let mut state = self.0.locked();
         if state.provider.as_ptr() == Arc::as_ptr(provider) {
             state.provider = Weak::new();
         }
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut Position) -> T) -> T {
         let mut state = self.0.locked();
         let result = change(&mut state);
         if let Some(provider) = state.provider.upgrade() {
             match &state.cause {
-                Some(cause) => provider.set_down(Absence::Switch, Some(Arc::clone(cause))),
-                None => provider.set_up(Absence::Switch),
+                Some(cause) => provider.set_down(DownReason::Switch, Some(cause)),
+                None => provider.set_up(DownReason::Switch),
             }
             match state.paused_until {
-                Some(_) => provider.set_down(Absence::Pause, Some("it asked for a pause".into())),
-                None => provider.set_up(Absence::Pause),
+                Some(_) => provider.set_down(DownReason::Pause, Some("it asked for a pause")),
+                None => provider.set_up(DownReason::Pause),
             }
         }
         result

@@ -1,6 +1,5 @@
 //! Runs the routers in order, and remembers the subset that each combination of classes leads to.
 
-use std::cell::Cell;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::atomic::AtomicUsize;
@@ -9,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::{ProviderSet, Router};
+use super::{Explanation, ProviderSet, Router};
 use crate::provider::{Provider, Subset};
-use crate::random::{Random, mix};
+use crate::random::mix;
 use crate::time::Time;
 
 /// The cache holds this many subsets, with this many members between them, at 16 bytes each.
@@ -50,9 +49,8 @@ impl Deref for Routed<'_> {
 impl<Req> Chain<Req> {
     pub(crate) fn new(routers: Vec<Arc<dyn Router<Req>>>, fleet: &[Provider]) -> Self {
         let slots = if routers.is_empty() { 0 } else { SLOTS };
-        let weighted = (0..fleet.len()).filter(|&index| fleet[index].weight() > 0);
         Self {
-            everyone: Subset::new(0, fleet, weighted),
+            everyone: Subset::of_weighted(fleet),
             routers,
             cache: (0..slots).map(|_| OnceLock::new()).collect(),
             cached_members: AtomicUsize::new(0),
@@ -68,19 +66,19 @@ impl<Req> Chain<Req> {
         &self.everyone
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn route(&self, request: &Req, context: Context<'_>) -> Routed<'_> {
         if self.routers.is_empty() {
             return Routed::Cached(&self.everyone);
         }
-        let mut route = self.set_out(context);
+        let mut route = self.begin(context);
         self.follow(request, &mut route);
         self.subset(&route)
     }
 
     pub(crate) fn explain(&self, request: &Req, context: Context<'_>) -> Explanation {
         let fleet = context.fleet;
-        let mut route = self.set_out(context);
+        let mut route = self.begin(context);
         self.follow(request, &mut route);
         let drained = |provider: &Provider| (provider.weight() == 0).then(|| "weight 0".to_owned());
         let mut providers: Vec<_> = fleet
@@ -104,6 +102,8 @@ impl<Req> Chain<Req> {
             .flat_map(|router| router.describe_skipped(request))
             .collect();
         Explanation {
+            overrides: Vec::new(),
+            settings: Vec::new(),
             rules,
             skipped,
             providers,
@@ -111,7 +111,7 @@ impl<Req> Chain<Req> {
     }
 
     #[inline]
-    fn set_out<'a>(&'a self, context: Context<'a>) -> Route<'a, Req> {
+    fn begin<'a>(&'a self, context: Context<'a>) -> Route<'a, Req> {
         Route {
             chain: self,
             context,
@@ -179,9 +179,8 @@ impl<Req> Chain<Req> {
 pub(crate) struct Context<'a> {
     pub(crate) fleet: &'a [Provider],
     pub(crate) now: Time,
-    pub(crate) random: &'a Random,
-    /// The call's luck, drawn when first needed and then kept for all of its tries.
-    pub(crate) luck: &'a Cell<Option<u64>>,
+    /// The call's seed, which is the same for all of its tries.
+    pub(crate) seed: &'a dyn Fn() -> u64,
     /// The ids of the providers that it has been to.
     pub(crate) tried: &'a [u64],
     pub(crate) has_room: &'a dyn Fn(usize) -> bool,
@@ -228,14 +227,8 @@ impl<'a, Req> Route<'a, Req> {
 
     /// 64 random bits for this router that stay the same while the call waits and is retried,
     /// so that a random split cannot drift towards the side that has room.
-    pub fn luck(&self) -> u64 {
-        let luck = self
-            .context
-            .luck
-            .get()
-            .unwrap_or_else(|| self.context.random.next());
-        self.context.luck.set(Some(luck));
-        mix(luck, self.router as u64)
+    pub fn seed(&self) -> u64 {
+        mix((self.context.seed)(), self.router as u64)
     }
 
     /// Whether the provider at `index` is up.
@@ -263,46 +256,5 @@ impl<'a, Req> Route<'a, Req> {
 impl<Req> fmt::Debug for Route<'_, Req> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Route").field(&self.steps).finish()
-    }
-}
-
-/// How a request would be routed. It prints as a short report.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Explanation {
-    /// The rules that applied, in order. A provider that stays was kept by all of them.
-    pub rules: Vec<String>,
-    /// The rules that did not apply, each with the reason.
-    pub skipped: Vec<String>,
-    /// Each provider's name, with the rule that dropped it, if one did.
-    pub providers: Vec<(String, Option<String>)>,
-}
-
-impl Explanation {
-    /// The names of the providers that may take the call.
-    pub fn kept(&self) -> impl Iterator<Item = &str> {
-        let kept = self
-            .providers
-            .iter()
-            .filter(|(_, dropped_by)| dropped_by.is_none());
-        kept.map(|(name, _)| name.as_str())
-    }
-}
-
-impl fmt::Display for Explanation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for rule in &self.rules {
-            writeln!(f, "applied {rule}")?;
-        }
-        for rule in &self.skipped {
-            writeln!(f, "skipped {rule}")?;
-        }
-        for (name, dropped_by) in &self.providers {
-            match dropped_by {
-                Some(rule) => writeln!(f, "{name}: dropped by {rule}")?,
-                None => writeln!(f, "{name}: kept")?,
-            }
-        }
-        Ok(())
     }
 }

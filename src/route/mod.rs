@@ -2,6 +2,7 @@
 
 mod chain;
 mod condition;
+mod explanation;
 mod invocation;
 mod provider_set;
 mod spill;
@@ -10,11 +11,12 @@ mod tags;
 
 use std::sync::Arc;
 
+pub use self::chain::Route;
 pub(crate) use self::chain::{Chain, Context};
-pub use self::chain::{Explanation, Route};
 #[cfg(feature = "config")]
 pub(crate) use self::condition::holds_for_provider;
 pub use self::condition::{Condition, Conditions, Term};
+pub use self::explanation::Explanation;
 pub use self::invocation::Invocation;
 pub use self::provider_set::ProviderSet;
 pub use self::spill::{Tiers, Zones};

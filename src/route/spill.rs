@@ -13,9 +13,9 @@ use crate::random::mix;
 const SAMPLES: u64 = 3;
 
 /// Whether a few draws from `subset` find a provider that `is_fit`.
-pub(super) fn sample_finds(subset: &Subset, luck: u64, is_fit: impl Fn(usize) -> bool) -> bool {
+pub(super) fn sample_finds(subset: &Subset, seed: u64, is_fit: impl Fn(usize) -> bool) -> bool {
     (0..SAMPLES)
-        .filter_map(|sample| subset.draw(mix(luck, sample)))
+        .filter_map(|sample| subset.draw(mix(seed, sample)))
         .any(is_fit)
 }
 
@@ -25,12 +25,12 @@ fn first_fit<Req>(
     mut classes: impl Iterator<Item = u64> + Clone,
     is_fit: impl Fn(usize) -> bool,
 ) -> Option<u64> {
-    let (luck, is_fit) = (route.luck(), |index| {
+    let (seed, is_fit) = (route.seed(), |index| {
         !route.has_tried(index) && is_fit(index)
     });
     (classes
         .clone()
-        .find(|&class| sample_finds(&route.remaining_after(class), luck, is_fit)))
+        .find(|&class| sample_finds(&route.remaining_after(class), seed, is_fit)))
     .or_else(|| classes.find(|&class| route.remaining_after(class).iter().any(is_fit)))
 }
 

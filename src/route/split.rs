@@ -11,6 +11,7 @@ use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
 use crate::provider::Provider;
 use crate::random::below;
+use crate::tagged::Tagged;
 
 /// Keeps a key's group unrelated to its place on a ring. Changing it would move users' keys.
 const SEED: u64 = 1;
@@ -60,7 +61,7 @@ impl<Req> Split<Req> {
     /// that way, so a growing canary keeps its users. Calls without a key are divided at random.
     #[must_use]
     pub fn stable_by(mut self, key: impl Fn(&Req) -> Key<'_> + Send + Sync + 'static) -> Self {
-        self.key = Some(Arc::new(key));
+        self.key = Some(Tagged::new(Arc::new(key)));
         self
     }
 
@@ -87,7 +88,7 @@ impl<Req: 'static> Router<Req> for Split<Req> {
             .key
             .as_ref()
             .and_then(|key| Some(xxh3_64_with_seed(key(request).bytes()?, SEED)));
-        let bits = hashed.unwrap_or_else(|| route.luck());
+        let bits = hashed.unwrap_or_else(|| route.seed());
         let is_up = |group| {
             let (members, is_up) = (route.remaining_after(group), |index| route.is_up(index));
             sample_finds(&members, bits, is_up) || members.iter().any(is_up)

@@ -8,11 +8,10 @@ use super::{Invocation, ProviderSet, ProviderTest, Route, Router};
 use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
 use crate::provider::Provider;
+use crate::tagged::Tagged;
 
 const UNTAGGED: u64 = u64::MAX;
 const NOBODY: u64 = u64::MAX - 1;
-/// Up to this many, trying each is quicker than halving, since most differ in length.
-const FEW_TAGS: usize = 8;
 
 /// Sends a call with a tag to the providers of that tag, and every other call to the untagged.
 ///
@@ -56,7 +55,7 @@ impl<Req> Tags<Req> {
     /// Reads each call's tag with `tag`. An empty tag is none.
     pub fn new(tag: impl Fn(&Req) -> Key<'_> + Send + Sync + 'static) -> Self {
         Self::unprepared(Rules {
-            tag: Arc::new(tag),
+            tag: Tagged::new(Arc::new(tag)),
             default_tag: None,
             is_forced: None,
             groups: Vec::new(),
@@ -175,10 +174,6 @@ impl<Req> Tags<Req> {
 /// Where `tag` is among entries that are sorted by name.
 #[inline]
 fn place_of<T>(tag: &[u8], sorted: &[T], name: impl Fn(&T) -> &str) -> Option<usize> {
-    if sorted.len() <= FEW_TAGS {
-        let is_it = |name: &str| name.len() == tag.len() && name.bytes().eq(tag.iter().copied());
-        return sorted.iter().position(|entry| is_it(name(entry)));
-    }
     sorted
         .binary_search_by(|entry| name(entry).as_bytes().cmp(tag))
         .ok()
@@ -261,7 +256,7 @@ impl<Req: 'static> Router<Req> for Tags<Req> {
 impl<Req> Clone for Rules<Req> {
     fn clone(&self) -> Self {
         Self {
-            tag: Arc::clone(&self.tag),
+            tag: self.tag.clone(),
             default_tag: self.default_tag.clone(),
             is_forced: self.is_forced.clone(),
             groups: self.groups.clone(),

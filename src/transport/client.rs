@@ -13,13 +13,12 @@ use tower::{BoxError, Service};
 use super::Request;
 use super::body::{RequestBody, ResponseBody};
 use super::connection::Connection;
-use super::dial::Options;
-use super::error::TransportError;
 use super::outcome::classify;
 use super::settings::{Check, Providers, Transport};
-use crate::cluster::{Builder, Cluster, Completion, Direct, Failover, Handle, ResponseFuture};
-use crate::directory::{Edit, Update};
-use crate::error::{ConfigError, Error, ensure};
+use crate::cluster::{Builder, Cluster, Completion, Direct, Handle, ResponseFuture};
+use crate::discovery::{Connect, Edit, Update};
+use crate::error::{ConfigError, Error, TransportError, UpdateError};
+use crate::policy::{CallOptions, Failover};
 use crate::provider::{Description, InFlight};
 
 /// The [`Completion`] of the HTTP and gRPC clients: a call is over when its response's body is.
@@ -42,25 +41,25 @@ pub type HttpFuture = ResponseFuture<Connection, Request, Streaming>;
 #[derive(Clone)]
 pub struct HttpClient {
     cluster: Cluster<Connection, Request, Streaming>,
-    options: Arc<Options>,
+    connect: Connect<Connection>,
     #[cfg(feature = "config")]
     watch: Option<Arc<crate::config::Watch>>,
 }
 
 impl HttpClient {
-    /// Sends a request.
+    /// Sends a request. [`CallOptions`] among its extensions apply to it.
     pub fn send(
         &self,
         request: http::Request<impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static>,
     ) -> HttpFuture {
-        self.cluster.send(request.map(RequestBody::new))
+        let options = request.extensions().get().copied();
+        let options: CallOptions = options.unwrap_or_default();
+        (self.cluster).send_with(request.map(RequestBody::new), &options)
     }
 
     /// Adds a provider by its address. One that is there keeps its connections.
-    pub async fn insert(&self, provider: impl Into<Description>) -> Result<(), ConfigError> {
-        let provider = provider.into();
-        self.options.vet(&provider)?;
-        let edit = Edit::Ensure(vec![provider], Connection::connector(&self.options));
+    pub async fn insert(&self, provider: impl Into<Description>) -> Result<(), UpdateError> {
+        let edit = Edit::Ensure(provider.into(), Arc::clone(&self.connect));
         self.handle().apply(Update::new().edit(edit)).await
     }
 
@@ -80,10 +79,10 @@ impl HttpClient {
         self.watch.as_ref()?.error()
     }
 
-    fn of(cluster: Cluster<Connection, Request, Streaming>, options: Arc<Options>) -> Self {
+    fn of(cluster: Cluster<Connection, Request, Streaming>, connect: Connect<Connection>) -> Self {
         Self {
             cluster,
-            options,
+            connect,
             #[cfg(feature = "config")]
             watch: None,
         }
@@ -116,64 +115,44 @@ impl fmt::Debug for HttpClient {
 impl Builder<Connection, Request> {
     /// Builds an HTTP client. Unless the builder has its own, it gets [`Failover::http`] and a
     /// classifier that goes by the status.
-    pub fn http(self, transport: Transport) -> Result<HttpClient, ConfigError> {
-        ensure!(
-            tokio::runtime::Handle::try_current().is_ok(),
-            "a cluster must be built inside a tokio runtime"
-        );
-        let Transport {
-            providers,
-            options,
-            name,
-            check,
-        } = transport;
-        let mut builder = self
-            .or_classify(classify)
-            .or_failover(Failover::http)
-            .completion(Streaming);
-        builder = match check {
-            Some((every, Check::Path(path))) => {
-                let path: Uri = path
-                    .parse()
-                    .map_err(|_| ConfigError::new(format_args!("{path:?} is not a path")))?;
-                builder.check_every(every, move |provider| answers_well(provider, path.clone()))
-            }
-            #[cfg(feature = "grpc")]
-            Some((every, Check::GrpcHealth(service))) => builder
-                .check_every(every, move |provider| {
+    pub fn http(mut self, transport: Transport) -> Result<HttpClient, ConfigError> {
+        if !self.has_classifier() {
+            self = self.classify(classify);
+        }
+        if self.call_policy().failover.is_none() {
+            self = self.failover(Failover::http());
+        }
+        for (every, check) in transport.checks {
+            self = match check {
+                Check::Path(path) => {
+                    let wrong = |_| ConfigError::new(format_args!("{path:?} is not a path"));
+                    let path: Uri = path.parse().map_err(wrong)?;
+                    self.check_every(every, move |provider| answers_well(provider, path.clone()))
+                }
+                #[cfg(feature = "grpc")]
+                Check::GrpcHealth(service) => self.check_every(every, move |provider| {
                     super::grpc::is_serving(provider, service.clone())
                 }),
-            None => builder,
-        };
-        #[cfg(feature = "dns")]
-        let (options, source) = {
-            let dns = providers.dns();
-            let options =
-                options.finish(name.or_else(|| dns.as_ref().map(super::Dns::service_name)))?;
-            let source = dns.map(|dns| dns.source(&options)).transpose()?;
-            (options, source)
-        };
-        #[cfg(not(feature = "dns"))]
-        let (options, source) = (options.finish(name)?, None);
-        let cluster = match providers {
-            Providers::List(list) => {
-                list.iter().try_for_each(|provider| options.vet(provider))?;
-                let connect = Connection::connector(&options);
-                builder
-                    .update(|update| update.reconcile_by(list, connect))
-                    .build(source)?
+            };
+        }
+        let builder = self.completion(Streaming);
+        let connect = Connection::connector(transport.options.finish(transport.name)?);
+        let cluster = match transport.providers {
+            Providers::List(list) => builder.build(Edit::reconcile(list, &connect), None)?,
+            Providers::Source(source) => {
+                builder.build(Vec::new(), Some(source(Arc::clone(&connect))?))?
             }
-            Providers::Discover(source) => builder.build(Some(source(Arc::clone(&options))))?,
-            #[cfg(feature = "dns")]
-            Providers::Dns(dns) if dns.is_srv() => {
-                builder.route(crate::route::Tiers::new()).build(source)?
-            }
-            #[cfg(feature = "dns")]
-            Providers::Dns(_) => builder.build(source)?,
             #[cfg(feature = "config")]
-            Providers::Config(config) => return configured(builder, *config, options, source),
+            Providers::Config(config) => {
+                let (cluster, reloader) = builder.config_with(*config, Arc::clone(&connect))?;
+                let watch = reloader.has_file().then(|| reloader.watch()).transpose()?;
+                return Ok(HttpClient {
+                    watch: watch.map(Arc::new),
+                    ..HttpClient::of(cluster, connect)
+                });
+            }
         };
-        Ok(HttpClient::of(cluster, options))
+        Ok(HttpClient::of(cluster, connect))
     }
 }
 
@@ -184,29 +163,4 @@ async fn answers_well(provider: Direct<Connection, Request>, path: Uri) -> bool 
         .call(request)
         .await
         .is_ok_and(|response| response.status().is_success())
-}
-
-#[cfg(feature = "config")]
-fn configured(
-    builder: Builder<Connection, Request, Streaming>,
-    config: crate::config::Config,
-    options: Arc<Options>,
-    source: Option<crate::directory::Source<Connection>>,
-) -> Result<HttpClient, ConfigError> {
-    ensure!(
-        config.dns().is_none() || source.is_some(),
-        "`dns` in a configuration needs the `dns` feature"
-    );
-    let vetting = Arc::clone(&options);
-    let vet = Arc::new(move |provider: &Description| vetting.vet(provider));
-    let (cluster, reloader) =
-        builder.config_with(config, Connection::connector(&options), vet, source)?;
-    Ok(HttpClient {
-        watch: reloader
-            .has_file()
-            .then(|| reloader.watch())
-            .transpose()?
-            .map(Arc::new),
-        ..HttpClient::of(cluster, options)
-    })
 }

@@ -44,13 +44,8 @@ impl Options {
         Scheme::HTTP
     }
 
-    /// Checks that a provider's name is an address.
-    pub(super) fn vet(&self, provider: &Description) -> Result<(), ConfigError> {
-        self.address(provider.name()).map(drop)
-    }
-
     /// Reads `host:port`, or a URL with no path whose scheme agrees with the TLS setting.
-    pub(super) fn address(&self, text: &str) -> Result<Authority, ConfigError> {
+    fn address(&self, text: &str) -> Result<Authority, ConfigError> {
         let wrong = || {
             ConfigError::new(format_args!(
                 "expected an address such as \"10.0.0.7:443\", not {:?}",
@@ -81,6 +76,10 @@ impl Options {
             (None, None) => Err(wrong()),
         }
     }
+}
+
+pub(super) fn parse_name(name: &str) -> Result<Authority, ConfigError> {
+    (name.parse()).map_err(|_| ConfigError::new(format_args!("{name:?} is not a host name")))
 }
 
 /// Where one provider is, and what its requests call it.
@@ -115,16 +114,18 @@ impl Sender {
 }
 
 impl Dialer {
-    pub(super) fn new(address: Authority, options: Arc<Options>) -> Self {
-        let authority = options.name.clone().unwrap_or_else(|| address.clone());
+    pub(super) fn new(provider: &Description, options: &Arc<Options>) -> Result<Self, ConfigError> {
+        let address = options.address(provider.name())?;
+        let own = provider.get_server_name().map(parse_name).transpose()?;
+        let authority = options.name.clone().or(own).unwrap_or(address.clone());
         let host_header = authority.as_str().parse().ok();
-        Self {
-            options,
+        Ok(Self {
+            options: Arc::clone(options),
             address,
             authority,
             host_header,
             closed: Arc::default(),
-        }
+        })
     }
 
     pub(super) async fn dial(&self) -> Result<Sender, BoxError> {

@@ -1,60 +1,21 @@
-//! What can go wrong between a client and one provider.
+//! Whose fault an error of hyper's is, and whether the request can have been seen.
 
-use std::error::Error as StdError;
-use std::fmt;
 use std::sync::Arc;
 
-use tower::BoxError;
+use hyper::client::conn::TrySendError;
 
 use super::replay::Overtaken;
-use crate::health::Outcome;
+use crate::error::{TransportError, causes};
+use crate::report::Outcome;
 
-/// A failure to reach a provider or to get its response. It prints the provider and every cause.
-#[derive(Debug)]
-pub struct TransportError {
-    provider: Arc<str>,
-    cause: BoxError,
-    outcome: Outcome,
-}
-
-impl TransportError {
-    /// The provider's name.
-    pub fn provider(&self) -> &str {
-        &self.provider
-    }
-
-    /// Whose fault it was, and whether the provider can have seen the request.
-    pub fn outcome(&self) -> Outcome {
-        self.outcome
-    }
-
-    pub(super) fn new(provider: &Arc<str>, cause: impl Into<BoxError>, outcome: Outcome) -> Self {
-        Self {
-            provider: Arc::clone(provider),
-            cause: cause.into(),
-            outcome,
-        }
-    }
-
-    pub(super) fn of_send<T>(
-        provider: &Arc<str>,
-        mut error: hyper::client::conn::TrySendError<T>,
-    ) -> Self {
-        let handed_back = error.take_message().is_some();
-        let error = error.into_error();
-        let outcome = if handed_back || was_turned_away(&error) {
-            Outcome::NeverSent
-        } else {
-            blame(&error)
-        };
-        Self::new(provider, error, outcome)
-    }
-}
-
-fn causes<'a>(
-    error: &'a (dyn StdError + 'static),
-) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    std::iter::successors(Some(error), |&error| error.source())
+pub(super) fn of_send<T>(provider: &Arc<str>, mut error: TrySendError<T>) -> TransportError {
+    let handed_back = error.take_message().is_some();
+    let error = error.into_error();
+    let outcome = match handed_back || was_turned_away(&error) {
+        true => Outcome::NeverSent,
+        false => blame(&error),
+    };
+    TransportError::new(provider, error, outcome)
 }
 
 /// RFC 9113, section 8.7. h2 gives a stream the peer's GOAWAY only if it is above the last stream id.
@@ -81,23 +42,4 @@ pub(super) fn blame(error: &hyper::Error) -> Outcome {
 
 fn h2_error(error: &hyper::Error) -> Option<&h2::Error> {
     causes(error).find_map(|cause| cause.downcast_ref())
-}
-
-/// An error with all of its causes, which hyper and rustls keep out of their own messages.
-pub(super) fn in_full(error: &(dyn StdError + 'static)) -> String {
-    let mut messages: Vec<_> = causes(error).map(ToString::to_string).collect();
-    messages.dedup();
-    messages.join(": ")
-}
-
-impl fmt::Display for TransportError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.provider, in_full(&*self.cause))
-    }
-}
-
-impl StdError for TransportError {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        Some(&*self.cause)
-    }
 }

@@ -14,11 +14,11 @@ use super::Request;
 use super::body::{RequestBody, ResponseBody};
 use super::client::{HttpClient, HttpFuture};
 use super::connection::Connection;
-use super::error::TransportError;
 use super::grpc_timeout::{grpc_timeout, shrink_grpc_timeout};
 use super::response::{GRPC_PUSHBACK, pushback_millis, statuses};
 use super::settings::Transport;
 use crate::cluster::{Builder, Direct};
+use crate::error::TransportError;
 use crate::error::{ConfigError, Error};
 
 /// Goes into a generated tonic client in place of a `Channel`. Made by [`Builder::grpc`].

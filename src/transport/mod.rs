@@ -7,8 +7,6 @@ mod body;
 mod client;
 mod connection;
 mod dial;
-#[cfg(feature = "dns")]
-mod dns;
 mod error;
 #[cfg(feature = "grpc")]
 mod grpc;
@@ -27,9 +25,6 @@ mod wire;
 pub use self::body::{RequestBody, ResponseBody};
 pub use self::client::{HttpClient, HttpFuture, Streaming};
 pub use self::connection::Connection;
-#[cfg(feature = "dns")]
-pub use self::dns::Dns;
-pub use self::error::TransportError;
 #[cfg(feature = "grpc")]
 pub use self::grpc::{GrpcClient, GrpcFuture};
 pub use self::request::{extension, header, header_number, path};
@@ -38,6 +33,9 @@ pub use self::server::{HttpLimitLayer, HttpLimitService};
 pub use self::settings::Transport;
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;
+#[cfg(feature = "dns")]
+pub use crate::discovery::Dns;
+pub use crate::error::TransportError;
 
 /// A request as the cluster's routers, strategy and limits see it.
 pub type Request = http::Request<RequestBody>;

@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Wake};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -11,8 +11,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 use tower::BoxError;
 
-use crate::limit::Signal;
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 
 /// What each kept chunk counts for at least, so that tiny ones cannot add up to much.
 const CHUNK_OVERHEAD: usize = size_of::<Bytes>();
@@ -21,13 +20,13 @@ pub(super) type BoxBody = UnsyncBoxBody<Bytes, BoxError>;
 
 /// One attempt's place in the body.
 pub(super) struct Replay {
-    tape: Arc<Mutex<Tape>>,
+    buffer: Arc<Mutex<ReplayBuffer>>,
     /// Frames read so far, and their bytes.
     frames: usize,
     bytes: u64,
 }
 
-struct Tape {
+struct ReplayBuffer {
     source: BoxBody,
     size: SizeHint,
     /// The frames read so far, unless they have outgrown the cap or the source has failed.
@@ -46,17 +45,31 @@ enum Kept {
 }
 
 #[derive(Default)]
-struct Readers(Signal);
+struct Readers(Mutex<Vec<Waker>>);
+
+impl Readers {
+    fn register(&self, waker: &Waker) {
+        let mut wakers = self.0.locked();
+        if !wakers.iter().any(|known| known.will_wake(waker)) {
+            wakers.push(waker.clone());
+        }
+    }
+}
 
 impl Wake for Readers {
     fn wake(self: Arc<Self>) {
-        self.0.notify();
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        let wakers = std::mem::take(&mut *self.0.locked());
+        wakers.into_iter().for_each(Waker::wake);
     }
 }
 
 impl Replay {
     pub(super) fn new(source: BoxBody, cap: usize) -> Self {
-        let tape = Tape {
+        let buffer = ReplayBuffer {
             size: source.size_hint(),
             source,
             kept: Some(Vec::new()),
@@ -66,7 +79,7 @@ impl Replay {
             readers: None,
         };
         Self {
-            tape: Arc::new(Mutex::new(tape)),
+            buffer: Arc::new(Mutex::new(buffer)),
             frames: 0,
             bytes: 0,
         }
@@ -74,22 +87,22 @@ impl Replay {
 
     /// Another reader from the start, if the start is still there.
     pub(super) fn again(&self) -> Option<Self> {
-        self.tape.locked().kept.as_ref()?;
+        self.buffer.locked().kept.as_ref()?;
         Some(Self {
-            tape: Arc::clone(&self.tape),
+            buffer: Arc::clone(&self.buffer),
             frames: 0,
             bytes: 0,
         })
     }
 }
 
-impl Tape {
+impl ReplayBuffer {
     fn advance(&mut self, cx: &Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let mut polled =
             Pin::new(&mut self.source).poll_frame(&mut Context::from_waker(cx.waker()));
         if polled.is_pending() {
             let readers = self.readers.get_or_insert_default();
-            readers.0.register(cx.waker());
+            readers.register(cx.waker());
             polled = Pin::new(&mut self.source)
                 .poll_frame(&mut Context::from_waker(&Arc::clone(readers).into()));
         }
@@ -99,7 +112,7 @@ impl Tape {
             Some(Err(_)) => (self.kept, self.frames) = (None, usize::MAX),
             None => self.ended = true,
         }
-        self.readers.iter().for_each(|readers| readers.0.notify());
+        self.readers.iter().for_each(Wake::wake_by_ref);
         Poll::Ready(frame)
     }
 
@@ -131,9 +144,9 @@ impl Body for Replay {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let this = self.get_mut();
-        let mut tape = this.tape.locked();
-        let frame = if this.frames < tape.frames {
-            match tape
+        let mut buffer = this.buffer.locked();
+        let frame = if this.frames < buffer.frames {
+            match buffer
                 .kept
                 .as_ref()
                 .and_then(|kept| kept.get(this.frames))
@@ -143,14 +156,14 @@ impl Body for Replay {
                 Some(Kept::Trailers(trailers)) => Some(Ok(Frame::trailers(trailers))),
                 None => Some(Err(Overtaken(Overtaken::REASON.into()).into())),
             }
-        } else if tape.ended {
+        } else if buffer.ended {
             None
         } else {
             // Once the call has its answer, nobody will read it again.
-            if Arc::strong_count(&this.tape) == 1 {
-                tape.kept = None;
+            if Arc::strong_count(&this.buffer) == 1 {
+                buffer.kept = None;
             }
-            std::task::ready!(tape.advance(cx))
+            std::task::ready!(buffer.advance(cx))
         };
         if let Some(Ok(frame)) = &frame {
             this.frames += 1;
@@ -160,12 +173,12 @@ impl Body for Replay {
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = self.tape.locked();
-        self.frames == tape.frames && (tape.ended || tape.source.is_end_stream())
+        let buffer = self.buffer.locked();
+        self.frames == buffer.frames && (buffer.ended || buffer.source.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        let exact = self.tape.locked().size.exact();
+        let exact = self.buffer.locked().size.exact();
         exact
             .map(|size| SizeHint::with_exact(size.saturating_sub(self.bytes)))
             .unwrap_or_default()

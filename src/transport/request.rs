@@ -7,13 +7,15 @@ use http::HeaderName;
 
 use super::Request;
 use super::outcome::is_grpc;
-use crate::cluster::Failover;
+use crate::error::{ConfigError, DeferredError, ensure};
 use crate::key::Key;
+use crate::policy::Failover;
 use crate::route::Invocation;
 
 const REPLAY_CAP: usize = 64 * 1024;
 
 /// Takes a key from a header: for hashing, limiting, tags or a split.
+/// A name that no header can have fails the build of the cluster or layer that is given this.
 ///
 /// ```
 /// use tower_cluster::balance::ConsistentHash;
@@ -24,12 +26,13 @@ const REPLAY_CAP: usize = 64 * 1024;
 pub fn header<B>(
     name: &str,
 ) -> impl Fn(&http::Request<B>) -> Key<'_> + Clone + Send + Sync + use<B> {
-    // No request has a header whose name is not valid.
-    let name = HeaderName::from_str(name).ok();
+    let name = HeaderName::from_str(name).map_err(|_| {
+        let message = format_args!("no HTTP header can have the name {name:?}");
+        DeferredError::new(ConfigError::new(message))
+    });
     move |request| {
-        name.as_ref()
-            .and_then(|name| request.headers().get(name))
-            .into()
+        let name = name.as_ref().ok();
+        name.and_then(|name| request.headers().get(name)).into()
     }
 }
 
@@ -62,14 +65,30 @@ pub fn extension<B, T: Send + Sync + 'static>(
     move |request| request.extensions().get().map(&key).into()
 }
 
-/// The method is a gRPC call's bare name, or else the HTTP verb. Arguments are the path's segments.
-/// Attachments are headers, and `:path` and `:method`.
+/// The method is a gRPC call's bare name, or else the HTTP verb, and its full name is the path.
+/// Arguments are the path's segments. Attachments are headers, and `:path` and `:method`.
 impl<B> Invocation for http::Request<B> {
     fn method(&self) -> &str {
         let name = is_grpc(self.headers())
             .then(|| self.uri().path().rsplit('/').next())
             .flatten();
         name.unwrap_or(self.method().as_str())
+    }
+
+    fn full_name(&self) -> &str {
+        self.uri().path()
+    }
+
+    fn validate_pattern(pattern: &str) -> Result<(), ConfigError> {
+        ensure!(
+            !pattern.contains([' ', '?', '#']),
+            "the method pattern {pattern:?} cannot match: no path has a space, `?` or `#`"
+        );
+        ensure!(
+            !pattern.contains('.') || pattern.contains(['/', '*']),
+            "the method pattern {pattern:?} cannot match: write a service as \"shop.Cart/*\", and a method as \"shop.Cart/Get\""
+        );
+        Ok(())
     }
 
     fn argument(&self, index: usize) -> Option<Cow<'_, str>> {
@@ -113,15 +132,5 @@ impl Failover<Request> {
     #[must_use]
     pub fn repeat_idempotent(self) -> Self {
         self.repeatable(|request| request.method().is_idempotent())
-    }
-
-    /// Marks gRPC methods as repeatable, each named in full, as in `shop.Cart/GetItems`.
-    #[must_use]
-    pub fn repeat_methods(self, methods: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let paths: Vec<_> = methods
-            .into_iter()
-            .map(|method| format!("/{}", method.as_ref().trim_start_matches('/')))
-            .collect();
-        self.repeatable(move |request| paths.iter().any(|path| path == request.uri().path()))
     }
 }

@@ -7,32 +7,21 @@ use std::time::Duration;
 
 use tower::discover::Discover;
 
+use super::Request;
 use super::connection::Connection;
-use super::dial::Options;
-use crate::directory::Source;
+use super::dial::{Options, parse_name};
+use crate::discovery::{Connect, Edit, Resolver, Source, follow_discover, follow_resolver};
 use crate::error::{ConfigError, ensure, ensure_span};
 use crate::provider::Description;
 
+type MakeSource =
+    dyn FnOnce(Connect<Connection>) -> Result<Source<Connection, Request>, ConfigError> + Send;
+
 pub(super) enum Providers {
     List(Vec<Description>),
-    Discover(Box<dyn FnOnce(Arc<Options>) -> Source<Connection> + Send>),
-    #[cfg(feature = "dns")]
-    Dns(super::Dns),
+    Source(Box<MakeSource>),
     #[cfg(feature = "config")]
     Config(Box<crate::config::Config>),
-}
-
-impl Providers {
-    /// The DNS name that they are found by, if they are.
-    #[cfg(feature = "dns")]
-    pub(super) fn dns(&self) -> Option<super::Dns> {
-        match self {
-            Self::Dns(dns) => Some(dns.clone()),
-            #[cfg(feature = "config")]
-            Self::Config(config) => config.dns().map(Into::into),
-            _ => None,
-        }
-    }
 }
 
 pub(super) enum Check {
@@ -49,7 +38,7 @@ pub struct Transport {
     pub(super) providers: Providers,
     pub(super) options: Options,
     pub(super) name: Option<String>,
-    pub(super) check: Option<(Duration, Check)>,
+    pub(super) checks: Vec<(Duration, Check)>,
 }
 
 impl Transport {
@@ -66,13 +55,21 @@ impl Transport {
     where
         D: Discover<Service: Into<Description>, Key: Hash + Send, Error: Display> + Send + 'static,
     {
-        Self::of(Providers::Discover(Box::new(|options| {
-            Source::new(discover, move |_, provider| {
-                let mut provider = provider.into();
-                options.vet(&provider).map_err(|error| error.to_string())?;
-                let connection = Connection::open(&mut provider, &options);
-                Ok((provider, connection))
-            })
+        Self::of(Providers::Source(Box::new(|connect| {
+            Ok(follow_discover(discover, move |_, provider| {
+                let provider: Description = provider.into();
+                (
+                    Arc::clone(&provider.name),
+                    Edit::Ensure(provider, Arc::clone(&connect)),
+                )
+            }))
+        })))
+    }
+
+    /// The providers that `resolver` gives, each named by its address, and its rules.
+    pub fn resolver(resolver: impl Resolver<Request>) -> Self {
+        Self::of(Providers::Source(Box::new(|connect| {
+            Ok(follow_resolver(resolver, connect))
         })))
     }
 
@@ -80,10 +77,13 @@ impl Transport {
     /// starts with `_` for its SRV records, or a [`Dns`](super::Dns) with more settings.
     #[cfg(feature = "dns")]
     pub fn dns(name: impl Into<super::Dns>) -> Self {
-        Self::of(Providers::Dns(name.into()))
+        let dns = name.into();
+        Self::of(Providers::Source(Box::new(move |connect| {
+            Ok(follow_resolver(dns.resolver()?, connect))
+        })))
     }
 
-    /// The providers, strategy, limits, fault handling and routes of `config`.
+    /// The providers and the settings of `config`.
     /// If it was loaded from a file, that file is [watched](crate::config::Reloader::watch).
     #[cfg(feature = "config")]
     pub fn config(config: crate::config::Config) -> Self {
@@ -98,7 +98,8 @@ impl Transport {
     }
 
     /// The service's name, with a port if it should carry one: what certificates must cover, and
-    /// the authority of requests that have none. The default is the DNS name, or else each address.
+    /// the authority of requests that have none. The default is each provider's
+    /// [`server_name`](Description::server_name), which DNS sets, or else its address.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self
@@ -147,7 +148,7 @@ impl Transport {
 
     /// Gets `path` from each provider at this interval, and wants a 2xx status.
     pub fn check_path(mut self, path: impl Into<String>, every: Duration) -> Self {
-        self.check = Some((every, Check::Path(path.into())));
+        self.checks.push((every, Check::Path(path.into())));
         self
     }
 
@@ -155,7 +156,7 @@ impl Transport {
     /// `SERVING`. The empty name stands for the whole server.
     #[cfg(feature = "grpc")]
     pub fn check_grpc_health(mut self, service: impl Into<String>, every: Duration) -> Self {
-        self.check = Some((every, Check::GrpcHealth(service.into())));
+        self.checks.push((every, Check::GrpcHealth(service.into())));
         self
     }
 
@@ -175,7 +176,7 @@ impl Transport {
             providers,
             options,
             name: None,
-            check: None,
+            checks: Vec::new(),
         }
     }
 }
@@ -192,11 +193,7 @@ impl Options {
             self.max_connections > 0,
             "max_connections must be at least 1"
         );
-        let parse = |name: String| {
-            name.parse()
-                .map_err(|_| ConfigError::new(format_args!("{name:?} is not a host name")))
-        };
-        self.name = name.map(parse).transpose()?;
+        self.name = name.as_deref().map(parse_name).transpose()?;
         #[cfg(feature = "tls")]
         {
             let protocols: &[_] = if self.http2_only {

@@ -284,7 +284,10 @@ async fn a_faulty_strategy_cannot_reach_a_drained_provider_or_break_the_cluster(
         .await
         .into_iter()
         .collect();
-    assert_eq!((served.of("b"), served.of("Panicked")), (3, 1));
+    assert_eq!(
+        ["b", "NoProvider", "Panicked"].map(|reply| served.of(reply)),
+        [1, 2, 1]
+    );
 }
 
 /// Takes a job's id as its route.

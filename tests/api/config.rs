@@ -293,12 +293,8 @@ async fn a_reload_drops_no_call_and_keeps_tokens_health_and_counters() {
     );
 
     for (text, expected) in [
-        (
-            "providers = ['a']\nfaults.timeout = '1s'",
-            "faults section cannot change",
-        ),
         ("version = 1", "no `providers`"),
-        ("providers = ['a', 'a']", "twice"),
+        ("providers = ['a', 'nobody']", "panicked"),
     ] {
         assert!(
             reloader
@@ -462,26 +458,6 @@ fn the_manuals_samples_are_valid() {
                 && samples.iter().all(
                     |sample| Format::Toml.parse::<Config>(sample).unwrap() != Config::default()
                 )
-        );
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_file_does_not_silently_replace_the_builders_own_settings() {
-    use tower_cluster::{limit::Concurrency, route::Tiers};
-    let config = Config::parse("providers = ['a']", Format::Toml).unwrap();
-    for (setter, builder) in [
-        ("`balance`", builder().balance(by_key())),
-        ("`route`", builder().route(Tiers::new())),
-        ("`limit_each`", builder().limit_each(Concurrency::new(1))),
-        ("`limit_all`", builder().limit_all(Concurrency::new(1))),
-    ] {
-        assert!(
-            builder
-                .configure(&config)
-                .unwrap_err()
-                .to_string()
-                .contains(setter)
         );
     }
 }

@@ -1,4 +1,4 @@
-//! What every kind of limit, and every wrapper of one, owes its line: a true status, a true
+//! What every kind of limit, and every wrapper of one, owes its queue: a true status, a true
 //! forecast, and nothing minted or lost by a change of quota or a forgotten key.
 
 use proptest::prelude::*;
@@ -106,7 +106,8 @@ fn wrappers_pass_on_errors_undoing_and_changes() {
         assert!(quota.retune(&limiter, at(0)) && left(0) == 4, "{quota:?}");
         assert!(faster.retune(&limiter, at(100)), "{quota:?}");
         assert_eq!([100, 149, 150, 9000].map(left), [5, 5, 6, 20], "{quota:?}");
-        assert!(!other_kind.retune(&limiter, at(100)), "{quota:?}");
+        assert!(other_kind.retune(&limiter, at(9000)), "{quota:?}");
+        assert_eq!(take_all(&limiter, at(9000)).len(), 20, "{quota:?}");
     }
 }
 
@@ -296,7 +297,7 @@ fn a_cost_that_fills_a_cold_second_passes_at_once_and_a_larger_one_after_its_qui
 proptest! {
     #![proptest_config(cases(200))]
 
-    /// A line refuses a call at once on the strength of this forecast.
+    /// A queue refuses a call at once on the strength of this forecast.
     #[test]
     fn a_turn_behind_others_is_forecast_exactly_or_early(
         limit in 3..40_u32,

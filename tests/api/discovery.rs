@@ -10,7 +10,9 @@ use tower::discover::Change;
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_cluster::balance::{LeastActive, RoundRobin};
 use tower_cluster::limit::{Quota, TokenBucket};
-use tower_cluster::{ConfigError, Description, DownSwitch, ProviderState, Time, Update};
+use tower_cluster::{
+    ConfigError, ConfigErrorKind, Description, DownSwitch, ProviderState, Time, Update, UpdateError,
+};
 
 use crate::rig::*;
 
@@ -463,7 +465,7 @@ async fn a_switch_can_move_to_another_provider() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_quota_that_panics_costs_only_its_own_provider() {
+async fn an_update_whose_quota_panics_is_rejected() {
     #[derive(Debug)]
     struct Faulty;
     impl Quota for Faulty {
@@ -483,17 +485,15 @@ async fn a_quota_that_panics_costs_only_its_own_provider() {
     }
     let [a, b] = nodes();
     let cluster = builder().list([a.entry()]).unwrap();
-    cluster
-        .handle()
-        .insert(Description::new("b").quota(Faulty), b.link())
-        .await
-        .unwrap();
-    assert!(
-        cluster
-            .handle()
-            .apply(Update::new().remove("a").limit_all(Faulty))
-            .await
-            .is_err()
-    );
+    for update in [
+        Update::new().insert(Description::new("b").quota(Faulty), b.link()),
+        Update::new().limit_all(Faulty),
+        Update::new().limit_each(Faulty),
+    ] {
+        let rejection = cluster.handle().apply(update.remove("a")).await;
+        assert!(
+            matches!(rejection, Err(UpdateError::Rejected(error)) if error.kind() == ConfigErrorKind::Panicked)
+        );
+    }
     assert_eq!(in_turn(&cluster, 20).await.of("a"), 20);
 }

@@ -1,6 +1,4 @@
 //! The way of a call when its first pick does not work out, or the cluster changes under it.
-//!
-//! The first call after a change goes by way of the line, so a test of the direct way needs a second.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -53,7 +51,11 @@ async fn a_strategy_cannot_take_a_call_out_of_its_route_or_to_a_provider_that_is
             .list(providers)
             .unwrap();
         set_down(&cluster, "b").await;
-        assert_eq!(repeated(&cluster, job(), 2).await.of("c"), 2, "{pick:?}");
+        let reply = match pick {
+            Pick::Prefer(_) => "c",
+            _ => "NoProvider",
+        };
+        assert_eq!(repeated(&cluster, job(), 2).await.of(reply), 2, "{pick:?}");
     }
 }
 
@@ -126,7 +128,6 @@ async fn a_key_that_is_spent_on_one_provider_holds_up_no_other_while_the_rest_ar
             slow.described(|d| d.quota(TokenBucket::per_second(8).burst(2))),
         ];
         let cluster = builder().list(providers).unwrap();
-        // A costly waiter has every newcomer look at the line.
         let hot = || Job {
             extra_cost: 1,
             ..keyed("hot")
@@ -166,7 +167,7 @@ async fn a_turn_is_forecast_without_the_providers_that_cannot_serve_it() {
         .list([sized(&a, 10, 2), sized(&b, 1000, 1), sized(&c, 1000, 2)])
         .unwrap();
     set_down(&cluster, "c").await;
-    let _line: Vec<_> = (0..700).map(|_| call(&cluster, job())).collect();
+    let _queue: Vec<_> = (0..700).map(|_| call(&cluster, job())).collect();
     assert_eq!(
         timed(call(&cluster, costing(3))).await,
         (Err(Error::TooCostly), ms(0))
@@ -380,7 +381,7 @@ async fn a_call_is_not_refused_because_its_providers_were_replaced_under_it() {
         Arc::new(OnceLock::<tower_cluster::Handle<_, _>>::new()),
     );
     let (successors, shared) = (Mutex::new(entries(&fleet[1..])), Arc::downgrade(&handle));
-    // A tag is read after the snapshot, on the first look and again in the line.
+    // A tag is read after the snapshot, on the first look and again in the queue.
     let replacing = Tags::new(move |job: &Job| {
         if let Some(next) = successors.lock().unwrap().pop_if(|_| job.safe) {
             let handle = shared.upgrade().unwrap();

@@ -378,11 +378,10 @@ async fn a_live_change_keeps_what_windows_paces_and_slots_have_spent() {
         let _grant = throttle.try_acquire(1).unwrap();
         throttle.set_quota(new).unwrap();
         assert_eq!(throttle.check(1).unwrap_err().retry_after(), wait);
-        assert!(
-            throttle
-                .set_quota(AnyQuota::new(TokenBucket::per_second(1)))
-                .is_err()
-        );
+        let other_kind = AnyQuota::new(TokenBucket::per_minute(1));
+        throttle.set_quota(other_kind).unwrap();
+        // A rate takes over what a rate has spent, but not the slots of a concurrency limit.
+        assert_eq!(throttle.check(1).is_ok(), wait.is_none());
     }
 }
 

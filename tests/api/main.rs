@@ -13,9 +13,9 @@ mod hashing;
 mod health;
 mod keyed;
 mod limiters;
-mod line;
 #[cfg(all(feature = "histogram", feature = "metrics", feature = "tracing"))]
 mod observing;
+mod queue;
 mod rig;
 mod routing;
 mod settings;

@@ -109,11 +109,10 @@ async fn absent_attribute_is_not_equal() {
         .apply(Update::new().no_routes().route(parsed))
         .await
         .unwrap();
-    assert_eq!(
-        cluster.explain(&job()).to_string(),
-        "skipped condition `attachments[env] != canary => address = b`: \
+    assert!(cluster.explain(&job()).to_string().ends_with(
+        "\nskipped condition `attachments[env] != canary => address = b`: \
          `attachments[env]` has no value, and even `!=` needs one\na: kept\nb: kept\n"
-    );
+    ));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,4 +1,8 @@
-//! The consistent-hash ring.
+//! The consistent-hash ring, with virtual nodes, weights and several probes for each key.
+//!
+//! Probing is from Multi-Probe Consistent Hashing (Appleton and O'Reilly): a key hashes to several
+//! places, and the nearest point to any of them wins. Dividing distance by weight gives each member
+//! its share, and lets a change of weight move keys only to or from that member.
 
 mod band;
 mod layout;

@@ -1,18 +1,19 @@
-//! Smooth weighted round robin: every candidate earns its weight, and the richest pays the total.
+//! Smooth weighted round robin, as in nginx and Dubbo: in each round every candidate gains its weight
+//! in credit, and the one with the most is picked and loses the total.
 
-mod rota;
+mod weight_classes;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use self::rota::Rota;
+use self::weight_classes::WeightClasses;
 use super::{Candidates, LoadBalance, Pick};
 use crate::provider::Provider;
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 
-/// Making a rota costs about as much as this many scans, so only one scan in as many tries to.
-const SCANS_PER_ROTA: u64 = 32;
+/// Grouping by weight costs about as much as this many scans, so only one scan in as many tries to.
+const SCANS_PER_GROUPING: u64 = 32;
 /// Skipping those with no room may take this many looks. Then a pick draws from those with some.
 const MAX_LOOKS: usize = 256;
 
@@ -22,7 +23,7 @@ const MAX_LOOKS: usize = 256;
 /// A pick holds one lock. It looks at one provider of each weight and at those that are down or
 /// warming up, or at all of them while routes overlap.
 #[derive(Debug, Default)]
-pub struct RoundRobin(Mutex<Ledger>);
+pub struct RoundRobin(Mutex<Credits>);
 
 impl RoundRobin {
     /// The strategy, which has no settings.
@@ -33,7 +34,17 @@ impl RoundRobin {
 
 impl<Req> LoadBalance<Req> for RoundRobin {
     fn pick(&self, _: &Req, candidates: &Candidates<'_>) -> Option<Pick> {
-        self.0.locked().pick(candidates).map(Pick::Prefer)
+        // The filter runs limiters, so it is applied outside the lock. A provider that fails it
+        // loses its turn, as it would by being picked first.
+        let (everyone, mut looks) = (candidates.unfiltered(), 0);
+        while looks < MAX_LOOKS {
+            let (index, contenders) = self.0.locked().next_turn(&everyone)?;
+            if candidates.contains(index) {
+                return Some(Pick::Prefer(index));
+            }
+            looks += contenders;
+        }
+        candidates.draw().map(Pick::Prefer)
     }
 
     fn prepare(&self, fleet: &[Provider]) -> Option<Arc<dyn LoadBalance<Req>>> {
@@ -44,84 +55,73 @@ impl<Req> LoadBalance<Req> for RoundRobin {
             Account {
                 holder,
                 credit,
-                rota: None,
+                grouped_in: None,
             }
         };
         let accounts = fleet.iter().map(account).collect();
-        Some(Arc::new(Self(Mutex::new(Ledger {
+        Some(Arc::new(Self(Mutex::new(Credits {
             accounts,
-            rotas: BTreeMap::new(),
+            ..Credits::default()
         }))))
     }
 }
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct Credits {
     /// In the order of the fleet.
     accounts: Vec<Account>,
     /// By subset. No provider is in two.
-    rotas: BTreeMap<u64, Rota>,
+    classes: BTreeMap<u64, WeightClasses>,
+    scans: u64,
 }
 
 #[derive(Debug)]
 struct Account {
     /// The provider's id and weight. A change in either restarts the credit.
     holder: (u64, u32),
-    /// Out of date while a rota has the provider in a queue.
+    /// Out of date while the provider is in a weight class.
     credit: i128,
-    rota: Option<u64>,
+    grouped_in: Option<u64>,
 }
 
-impl Ledger {
-    fn pick(&mut self, candidates: &Candidates<'_>) -> Option<usize> {
+impl Credits {
+    /// Whose turn it is, and how many providers were looked at.
+    fn next_turn(&mut self, candidates: &Candidates<'_>) -> Option<(usize, usize)> {
         let subset = candidates.subset();
         // A wrapper that passes on `pick` but not `prepare` leaves no accounts.
         if self.accounts.len() != candidates.fleet().len() {
-            return None;
+            return Some((candidates.draw()?, MAX_LOOKS));
         }
-        if let Some(rota) = self.rotas.get_mut(&subset.id()) {
-            // One that cannot take this call loses its turn, as it would by being picked first.
-            let everyone = &Candidates {
-                filter: None,
-                ..*candidates
-            };
-            let mut looks = 0;
-            let mut turns = std::iter::from_fn(|| {
-                let (contenders, others) =
-                    (looks < MAX_LOOKS).then(|| rota.turn(&mut self.accounts, everyone))?;
-                looks += contenders.len();
-                richest(
-                    &mut self.accounts,
-                    contenders.iter().copied(),
-                    others,
-                    everyone,
-                )
-            });
-            return turns
-                .find(|&index| candidates.admits(index))
-                .or_else(|| candidates.draw());
+        if let Some(classes) = self.classes.get_mut(&subset.id()) {
+            let (contenders, others) = classes.turn(&mut self.accounts, candidates);
+            let indexes = contenders.iter().copied();
+            let index = highest_credit(&mut self.accounts, indexes, others, candidates)?;
+            return Some((index, contenders.len()));
         }
         for index in subset.iter() {
-            if let Some(overlapping) = self.accounts[index].rota {
-                self.disband(overlapping);
+            if let Some(overlapping) = self.accounts[index].grouped_in {
+                self.dissolve(overlapping);
             }
         }
-        if candidates.random().is_multiple_of(SCANS_PER_ROTA) {
-            let rota = Rota::enlist(&mut self.accounts, candidates);
-            self.rotas.extend(rota.map(|rota| (subset.id(), rota)));
+        self.scans += 1;
+        if self.scans.is_multiple_of(SCANS_PER_GROUPING) {
+            let classes = WeightClasses::new(&mut self.accounts, candidates);
+            self.classes
+                .extend(classes.map(|classes| (subset.id(), classes)));
         }
-        richest(&mut self.accounts, subset.iter(), 0, candidates)
+        let index = highest_credit(&mut self.accounts, subset.iter(), 0, candidates)?;
+        Some((index, subset.len()))
     }
 
-    fn disband(&mut self, id: u64) {
-        if let Some(rota) = self.rotas.remove(&id) {
-            rota.disband(&mut self.accounts);
+    fn dissolve(&mut self, id: u64) {
+        if let Some(classes) = self.classes.remove(&id) {
+            classes.dissolve(&mut self.accounts);
         }
     }
 
     fn credits(&mut self) -> HashMap<(u64, u32), i128> {
-        for rota in std::mem::take(&mut self.rotas).into_values() {
-            rota.disband(&mut self.accounts);
+        for classes in std::mem::take(&mut self.classes).into_values() {
+            classes.dissolve(&mut self.accounts);
         }
         self.accounts
             .iter()
@@ -131,7 +131,7 @@ impl Ledger {
 }
 
 /// One round among `contenders`. Providers that cannot win it have earned `total` between them.
-fn richest(
+fn highest_credit(
     accounts: &mut [Account],
     contenders: impl Iterator<Item = usize>,
     mut total: i128,
@@ -143,10 +143,10 @@ fn richest(
         accounts[index].credit += weight;
         (accounts[index].credit, Reverse(index))
     };
-    let (_, Reverse(richest)) = contenders
-        .filter(|&index| candidates.admits(index))
+    let (_, Reverse(highest_credit)) = contenders
+        .filter(|&index| candidates.contains(index))
         .map(earn)
         .max()?;
-    accounts[richest].credit -= total;
-    Some(richest)
+    accounts[highest_credit].credit -= total;
+    Some(highest_credit)
 }

@@ -13,7 +13,7 @@ use redis::{
     RedisResult, Script, TlsCertificates, TlsMode, Value,
 };
 
-use super::lease::{Answer, Order};
+use super::lease::{Answer, LeaseRequest};
 
 const SOURCE: &str = include_str!("take.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -182,10 +182,10 @@ impl Link {
         matches!(self, Self::Single(_)) && error.code() != Some("WRONGTYPE")
     }
 
-    /// Sends the orders together, and gives each one's answer, within `timeout`.
+    /// Sends the requests together, and gives each one's answer, within `timeout`.
     pub(super) async fn take(
         self,
-        orders: &[Order],
+        requests: &[LeaseRequest],
         timeout: Duration,
     ) -> Vec<RedisResult<Answer>> {
         // Sent side by side, they share the connection's writes as a pipeline would, and on a
@@ -196,26 +196,26 @@ impl Link {
                 format!("no answer within {timeout:?}"),
             ))
         };
-        let take = |order| {
+        let take = |request| {
             let answer = tokio::time::timeout_at(
-                Order::deadline(order, timeout),
-                self.clone().take_one(order),
+                LeaseRequest::deadline(request, timeout),
+                self.clone().take_one(request),
             );
             futures_util::FutureExt::map(answer, |answer| answer.unwrap_or_else(|_| Err(silent())))
         };
-        join_all(orders.iter().map(take)).await
+        join_all(requests.iter().map(take)).await
     }
 
-    async fn take_one(mut self, order: &Order) -> RedisResult<Answer> {
+    async fn take_one(mut self, request: &LeaseRequest) -> RedisResult<Answer> {
         let command = |name, script| {
             let mut command = redis::cmd(name);
             command
                 .arg(script)
                 .arg(1)
-                .arg(&order.key)
-                .arg(order.least)
-                .arg(order.most)
-                .arg(&order.arguments);
+                .arg(&request.key)
+                .arg(request.least)
+                .arg(request.most)
+                .arg(&request.arguments);
             command
         };
         match self.query(&command("EVALSHA", SCRIPT.get_hash())).await {

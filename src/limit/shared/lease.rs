@@ -1,4 +1,7 @@
-//! The permits that one client holds of one shared limit, and when it asks for more.
+//! Leasing: a client takes permits from the store in batches, and spends them locally.
+//!
+//! A batch is sized to 50 ms of the client's own demand, an exponentially weighted moving average. The
+//! next is fetched when half is gone, so a steady caller never waits for the network.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -8,7 +11,7 @@ use tokio::time::Instant;
 
 use super::quota::{Outage, Settings};
 use super::terms::HORIZON;
-use crate::limit::leaky_bucket::Departure;
+use crate::limit::algorithm::Departure;
 use crate::limit::{Algorithm, Ask, LimitStatus, Signal, TokenBucket, Wait};
 use crate::sync::Lock;
 use crate::time::Time;
@@ -23,7 +26,7 @@ const RETRY: Duration = Duration::from_millis(500);
 const SHARE_MEMORY: Duration = Duration::from_secs(2);
 
 /// A request to the store.
-pub(super) struct Order {
+pub(super) struct LeaseRequest {
     pub(super) key: String,
     pub(super) least: u64,
     pub(super) most: u64,
@@ -49,12 +52,12 @@ pub struct Lease {
 struct State {
     /// Permits in hand, oldest first, each batch with its expiry.
     stock: VecDeque<(u64, Time)>,
-    is_ordering: bool,
+    is_requesting: bool,
     /// Until when the store has said that it lacks a cost, and what cost.
     short: (Time, u64),
     /// The most that waiting calls have needed together.
     wanted: u64,
-    /// Permits spent lately, fading over the horizon, as of the last order; and those since.
+    /// Permits spent lately, fading over the horizon, as of the last request; and those since.
     demand: (f64, Time),
     spent: u64,
     left_in_store: Option<u64>,
@@ -137,7 +140,7 @@ impl Lease {
         state.wanted = state.wanted.max(ask.need());
         // Under the lock, so the answer cannot slip in between.
         ask.waker.inspect(|waker| self.answered.register(waker));
-        self.order(&mut state, settings, least, now);
+        self.request(&mut state, settings, least, now);
         Err(Wait::Deciding(now + settings.store.timeout()))
     }
 
@@ -162,7 +165,7 @@ impl Lease {
         // Fetching ahead, at half of the target, keeps the next calls off the network.
         let is_low = state.in_hand(now) * 2 < state.target(settings, state.demand.0);
         if is_low && now >= state.short.0 && !state.is_cut_off(settings, now) {
-            self.order(state, settings, 1, now);
+            self.request(state, settings, 1, now);
         }
     }
 
@@ -197,7 +200,7 @@ impl Lease {
             .fallback
             .as_mut()
             .is_some_and(|(bucket, level)| !bucket.is_idle(level, now));
-        !state.is_ordering
+        !state.is_requesting
             && !owes_locally
             && state.in_hand(now) == 0
             && now >= state.short.0.max(state.failed_until)
@@ -212,8 +215,8 @@ impl Lease {
         }
     }
 
-    fn order(self: &Arc<Self>, state: &mut State, settings: &Settings, least: u64, now: Time) {
-        if std::mem::replace(&mut state.is_ordering, true) {
+    fn request(self: &Arc<Self>, state: &mut State, settings: &Settings, least: u64, now: Time) {
+        if std::mem::replace(&mut state.is_requesting, true) {
             return;
         }
         let (demand, since) = state.demand;
@@ -226,7 +229,7 @@ impl Lease {
             } else {
                 settings.terms.largest_lease()
             } as f64;
-        let order = Order {
+        let request = LeaseRequest {
             key: format!("{}{}", settings.key_start, self.key_end),
             least,
             most: target
@@ -238,7 +241,7 @@ impl Lease {
             pause: PAUSE.min(Duration::from_nanos(gathering as u64)),
             lease: Arc::clone(self),
         };
-        state.is_ordering = settings.store.place(order);
+        state.is_requesting = settings.store.place(request);
     }
 }
 
@@ -297,7 +300,7 @@ impl State {
     }
 }
 
-impl Order {
+impl LeaseRequest {
     /// When the calls that wait for it must be decided without it.
     pub(super) fn deadline(&self, timeout: Duration) -> Instant {
         self.placed.1 + timeout
@@ -307,7 +310,7 @@ impl Order {
     pub(super) fn settle(self, answer: Option<Answer>) {
         let (placed, now) = (self.placed.0, self.placed.0 + self.placed.1.elapsed());
         let mut state = self.lease.state.locked();
-        state.is_ordering = false;
+        state.is_requesting = false;
         if let Some((granted, left, wait, good_for, total)) = answer {
             let window_ends = if good_for == 0 {
                 Time::NEVER

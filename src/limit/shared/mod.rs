@@ -15,11 +15,11 @@
 //! ```
 
 mod backend;
-mod courier;
-mod lease;
+pub(super) mod lease;
 mod quota;
 mod store;
-mod terms;
+pub(super) mod terms;
+mod worker;
 
 pub use self::quota::{Outage, Shareable, Shared};
 pub use self::store::{Store, StoreBuilder, StoreStatus};

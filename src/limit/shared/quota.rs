@@ -8,7 +8,8 @@ use super::terms::{Terms, key_end};
 use crate::error::{ConfigError, ensure};
 use crate::limit::algorithm::locked_quota;
 use crate::limit::{
-    Algorithm, Ask, Grant, LeakyBucket, LimitStatus, Quota, SlidingWindow, TokenBucket, Wait,
+    Algorithm, Ask, Grant, LeakyBucket, LimitStatus, Quota, Signature, SlidingWindow, TokenBucket,
+    Wait,
 };
 use crate::time::Time;
 
@@ -37,6 +38,7 @@ impl Shareable for SlidingWindow {}
 
 /// What a client does while it cannot reach the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outage {
     /// Keeps to the share of the permits that it has lately had, so that the total stays near the limit.
     Share,
@@ -98,7 +100,10 @@ impl Shared {
     }
 }
 
-locked_quota!(Shared);
+locked_quota!(Shared, |this| Signature {
+    is_shared: true,
+    ..this.0.terms.rate.signature()
+});
 
 impl Algorithm for Shared {
     type State = Arc<Lease>;
@@ -129,8 +134,9 @@ impl Algorithm for Shared {
     }
 
     fn adopt(&self, old: &Self, lease: &mut Arc<Lease>, now: Time) {
-        if (&old.0.key_start, old.0.terms) != (&self.0.key_start, self.0.terms) {
-            lease.change_terms(&old.0, &self.0, now);
+        let (was, is) = (&*old.0, &*self.0);
+        if (&was.store, &was.key_start, was.terms) != (&is.store, &is.key_start, is.terms) {
+            lease.change_terms(was, is, now);
         }
     }
 }

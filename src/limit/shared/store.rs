@@ -9,9 +9,9 @@ use redis::RedisError;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::backend::{Backend, Layout};
-use super::courier::{Courier, Health, connect};
-use super::lease::Order;
-use crate::error::{ConfigError, ensure_span};
+use super::lease::LeaseRequest;
+use super::worker::{StoreHealth, Worker, connect};
+use crate::error::{ConfigError, ConfigErrorKind, ensure_span};
 use crate::sync::Lock;
 
 /// A connection to Redis or Valkey for shared limits. Clones share it. It reconnects by itself.
@@ -19,9 +19,9 @@ use crate::sync::Lock;
 pub struct Store(Arc<Inner>);
 
 struct Inner {
-    /// Bounded by the number of leases, each of which has at most one order out.
-    orders: UnboundedSender<Order>,
-    health: Arc<Health>,
+    /// Bounded by the number of leases, each of which has at most one request out.
+    requests: UnboundedSender<LeaseRequest>,
+    health: Arc<StoreHealth>,
     timeout: Duration,
 }
 
@@ -71,7 +71,7 @@ impl Store {
     }
 
     pub(super) fn is_up(&self) -> bool {
-        self.0.health.is_up.load(Relaxed) && !self.0.orders.is_closed()
+        self.0.health.is_up.load(Relaxed) && !self.0.requests.is_closed()
     }
 
     pub(super) fn prefix(&self) -> &str {
@@ -82,9 +82,9 @@ impl Store {
         self.0.timeout
     }
 
-    /// Returns whether the order will be settled.
-    pub(super) fn place(&self, order: Order) -> bool {
-        self.0.orders.send(order).is_ok()
+    /// Returns whether the request will be settled.
+    pub(super) fn place(&self, request: LeaseRequest) -> bool {
+        self.0.requests.send(request).is_ok()
     }
 }
 
@@ -157,11 +157,17 @@ impl StoreBuilder {
                 .install_default()
                 .ok();
         }
-        let failed = |error: RedisError| ConfigError::new(error).within("Redis");
+        let failed = |error: RedisError| {
+            let kind = match error.is_io_error() {
+                true => ConfigErrorKind::Unavailable,
+                false => ConfigErrorKind::Invalid,
+            };
+            ConfigError::of_kind(kind, error).within("Redis")
+        };
         let mut backend = Backend::new(self.layout, self.authority).map_err(failed)?;
-        let health = Arc::new(Health {
+        let health = Arc::new(StoreHealth {
             prefix: self.prefix,
-            ..Health::default()
+            ..StoreHealth::default()
         });
         let link = match connect(&mut backend).await {
             Err(error) if !(self.may_start_down && error.is_io_error()) => {
@@ -169,9 +175,9 @@ impl StoreBuilder {
             }
             attempt => health.connected(attempt),
         };
-        let (orders, inbox) = unbounded_channel();
+        let (requests, inbox) = unbounded_channel();
         tokio::spawn(
-            Courier {
+            Worker {
                 inbox,
                 health: Arc::clone(&health),
                 timeout: self.timeout,
@@ -179,7 +185,7 @@ impl StoreBuilder {
             .run(backend, link),
         );
         Ok(Store(Arc::new(Inner {
-            orders,
+            requests,
             health,
             timeout: self.timeout,
         })))

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-use crate::limit::pace::Rate;
-use crate::limit::tally::Window;
+use crate::limit::algorithm::pace::Rate;
+use crate::limit::algorithm::window_counter::Window;
 use crate::limit::{LeakyBucket, SlidingWindow, TokenBucket};
 
 const FORMAT_VERSION: u32 = 1;

@@ -47,11 +47,17 @@ impl Conditions {
         self
     }
 
+    /// Whether `call` passes the `when` side of every rule.
+    #[cfg(feature = "config")]
+    pub(crate) fn all_hold_for(&self, call: &impl Invocation) -> bool {
+        (self.rules.iter()).all(|rule| self.first_failing(rule, call).is_none())
+    }
+
     fn own(&self, key: &str) -> Option<&str> {
         self.consumer.get(key).map(String::as_str)
     }
 
-    #[inline(always)]
+    #[inline]
     fn with_value<T>(
         &self,
         field: &Field,
@@ -70,20 +76,10 @@ impl Conditions {
         })
     }
 
-    #[inline(always)]
-    #[expect(clippy::manual_find, reason = "`find` is not inlined here")]
+    #[inline]
     fn first_failing<'r>(&self, rule: &'r Condition, call: &impl Invocation) -> Option<&'r Term> {
-        for term in &rule.when {
-            if !self.with_value(
-                &term.field,
-                call,
-                #[inline(always)]
-                |value| term.holds(value),
-            ) {
-                return Some(term);
-            }
-        }
-        None
+        let holds = |term: &Term| self.with_value(&term.field, call, |value| term.holds(value));
+        rule.when.iter().find(|term| !holds(term))
     }
 }
 

@@ -96,13 +96,13 @@ impl Term {
         self
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn holds(&self, value: Option<&str>) -> bool {
         let Some(value) = value else {
             return false;
         };
-        (self.wanted.is_empty() || any_matches(&self.wanted, value))
-            && !any_matches(&self.unwanted, value)
+        let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(value));
+        (self.wanted.is_empty() || any(&self.wanted)) && !any(&self.unwanted)
     }
 
     /// This term with its references filled in. One that is unset matches only empty text.
@@ -128,14 +128,14 @@ impl Pattern {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn matches(&self, value: &str) -> bool {
         match self {
-            Self::Exact(text) => value.len() == text.len() && agree(value.bytes(), text.bytes()),
+            Self::Exact(text) => value == text,
             Self::Wildcard { prefix, suffix } => {
                 value.len() >= prefix.len() + suffix.len()
-                    && agree(value.bytes(), prefix.bytes())
-                    && agree(value.bytes().rev(), suffix.bytes().rev())
+                    && value.starts_with(prefix)
+                    && value.ends_with(suffix)
             }
             &Self::Range(low, high) => decimal(value).is_some_and(|number| {
                 (low.unwrap_or(0)..=high.unwrap_or(u64::MAX)).contains(&number)
@@ -143,22 +143,6 @@ impl Pattern {
             Self::Reference(_) => false,
         }
     }
-}
-
-#[inline(always)]
-fn any_matches(patterns: &[Pattern], value: &str) -> bool {
-    for pattern in patterns {
-        if pattern.matches(value) {
-            return true;
-        }
-    }
-    false
-}
-
-/// Whether the shorter is the start of the longer. Names are too short to repay a call to `memcmp`.
-#[inline(always)]
-fn agree(first: impl Iterator<Item = u8>, second: impl Iterator<Item = u8>) -> bool {
-    first.zip(second).all(|(first, second)| first == second)
 }
 
 /// Digits only: `parse` alone would take a leading `+`.

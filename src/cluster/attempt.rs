@@ -1,0 +1,272 @@
+//! One attempt, from the wait queue to its response.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower::Service;
+
+use super::dispatch::Dispatch;
+use super::state::{Blocked, CallState, CallTicket, ClusterState, QueuedCall, Sent};
+use crate::discovery::Snapshot;
+use crate::error::Error;
+use crate::health::Classifier;
+use crate::policy::Resolved;
+use crate::provider::{InFlight, ProviderService};
+use crate::queue::{Admit, AdmitContext, Bounds, Terms, Ticket};
+use crate::report::Outcome;
+use crate::sync::contain;
+use crate::time::Time;
+use crate::trace::event;
+
+pin_project! {
+    #[project = Stage]
+    pub(super) enum AttemptFuture<S, Req> where S: ProviderService<Req> {
+        Sent {
+            #[pin]
+            response: Option<S::Future>,
+            in_flight: Option<InFlight>,
+            provider: u64,
+            classifier: Classifier<S::Response, S::Error>,
+        },
+        Queued { ticket: CallTicket<S, Req>, cluster: Arc<ClusterState<S, Req>> },
+        Refused { error: Option<Error<Infallible>> },
+    }
+}
+
+/// How an attempt ended.
+pub(super) struct AttemptResult<S: Service<Req>, Req> {
+    pub(super) result: Result<S::Response, Error<S::Error>>,
+    /// `None` if no provider was given the attempt.
+    pub(super) outcome: Option<Outcome>,
+    pub(super) in_flight: Option<InFlight>,
+}
+
+impl<S: Service<Req>, Req> AttemptResult<S, Req> {
+    pub(super) fn unsent(error: Error<Infallible>) -> Self {
+        Self {
+            result: Err(error.map_provider(|never| match never {})),
+            outcome: None,
+            in_flight: None,
+        }
+    }
+}
+
+impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
+    /// Sends the request, queues it, or refuses it. The caller contains panics.
+    #[inline]
+    pub(super) fn start(
+        cluster: &Arc<ClusterState<S, Req>>,
+        snapshot: &Snapshot<S, Req>,
+        policy: &Resolved<'_, Req>,
+        request: Req,
+        call: &CallState,
+        now: Time,
+    ) -> Self {
+        let cx = AdmitContext::newcomer(&cluster.context.queue, now);
+        let dispatch = Dispatch::new(cluster, snapshot, policy, &request, call, &cx);
+        let (reserved, demand) = (
+            dispatch.reserve(),
+            (dispatch.demand.cost, dispatch.demand.priority),
+        );
+        drop(dispatch);
+        match reserved {
+            Ok(reservation) => Self::sent(reservation.send(request, cluster, call), cluster),
+            Err(blocked) => {
+                let terms = Terms {
+                    cost: demand.0,
+                    priority: demand.1,
+                    bounds: Bounds {
+                        max_wait: Some(policy.max_wait())
+                            .filter(|_| call.may_wait)
+                            .unwrap_or_default(),
+                        max_waiting: snapshot.policy.max_waiting,
+                    },
+                    deadline: call.deadline,
+                };
+                Self::wait(cluster, snapshot, request, call, terms, (blocked, now))
+            }
+        }
+    }
+
+    #[cold]
+    fn wait(
+        cluster: &Arc<ClusterState<S, Req>>,
+        snapshot: &Snapshot<S, Req>,
+        request: Req,
+        call: &CallState,
+        terms: Terms,
+        (mut blocked, now): (Blocked, Time),
+    ) -> Self {
+        let mut queued = QueuedCall {
+            cluster: Arc::clone(cluster),
+            request: Some(request),
+            call: call.clone(),
+        };
+        if cluster.snapshot.has_replaced(snapshot) {
+            match queued.admit(&AdmitContext::newcomer(&cluster.context.queue, now)) {
+                Ok(sent) => return Self::sent(sent, cluster),
+                Err(again) => blocked = again,
+            }
+        }
+        if !blocked.is_worth_waiting(now, terms.deadline.min(now + terms.bounds.max_wait)) {
+            return Self::refused(blocked, cluster, now);
+        }
+        Self::Queued {
+            ticket: (cluster.enqueue)(queued, terms, blocked),
+            cluster: Arc::clone(cluster),
+        }
+    }
+
+    #[inline]
+    fn sent(sent: Sent<S::Future>, cluster: &ClusterState<S, Req>) -> Self {
+        Self::Sent {
+            response: sent.response,
+            in_flight: Some(sent.in_flight),
+            provider: sent.provider,
+            classifier: cluster.hooks.classifier.clone(),
+        }
+    }
+
+    #[cold]
+    pub(super) fn refused(blocked: Blocked, cluster: &ClusterState<S, Req>, now: Time) -> Self {
+        let error = match (blocked.retry_after(now), blocked.error) {
+            (Some(retry_after), Error::Busy) => Error::Limited { retry_after },
+            (_, Error::NoProvider { cause }) => Error::NoProvider {
+                cause: cluster.snapshot.why_no_provider().or(cause),
+            },
+            (_, error) => error,
+        };
+        cluster.context.metering.refused(error.label());
+        event!(
+            DEBUG,
+            "refused",
+            reason = error.label(),
+            retry_after = error.retry_after()
+        );
+        Self::Refused { error: Some(error) }
+    }
+
+    /// The id of the provider that was given the attempt, and when.
+    #[inline]
+    pub(super) fn sent_to(&self) -> Option<(u64, Time)> {
+        match self {
+            Self::Sent {
+                provider,
+                in_flight,
+                ..
+            } => Some((*provider, in_flight.as_ref()?.sent_at())),
+            _ => None,
+        }
+    }
+
+    /// Ends an attempt that has run out of time. It counts against the provider if `is_at_fault`.
+    pub(super) fn time_out(self: Pin<&mut Self>, is_at_fault: bool) -> AttemptResult<S, Req> {
+        let mut timed_out = AttemptResult::unsent(Error::TimedOut);
+        if let Stage::Sent { in_flight, .. } = self.project() {
+            timed_out.outcome = Some(Outcome::ProviderFault);
+            if let Some(in_flight) = in_flight.take().filter(|_| is_at_fault) {
+                in_flight.finish(Outcome::ProviderFault);
+            }
+        }
+        timed_out
+    }
+
+    /// Waits for the queue's verdict, and becomes sent or refused.
+    #[inline]
+    pub(super) fn poll_queue(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        if let Stage::Queued { ticket, cluster } = self.as_mut().project() {
+            let verdict = ready!(Pin::new(ticket).poll(cx));
+            let next = match verdict.unwrap_or(Err(Blocked::for_good(Error::Panicked))) {
+                Ok(sent) => Self::sent(sent, cluster),
+                Err(blocked) => Self::refused(blocked, cluster, cluster.context.clock.now()),
+            };
+            self.set(next);
+        }
+        Poll::Ready(())
+    }
+}
+
+impl<S: ProviderService<Req>, Req> Future for AttemptFuture<S, Req> {
+    type Output = AttemptResult<S, Req>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        ready!(self.as_mut().poll_queue(cx));
+        let (response, in_flight, classifier) = match self.project() {
+            Stage::Sent {
+                response,
+                in_flight,
+                classifier,
+                ..
+            } => (response.as_pin_mut(), in_flight, classifier),
+            Stage::Refused { error } => {
+                let error = error.take().expect("polled after completion");
+                return Poll::Ready(AttemptResult::unsent(error));
+            }
+            Stage::Queued { .. } => return Poll::Pending,
+        };
+        let (result, outcome) = match contain(|| Some(response?.poll(cx))).flatten() {
+            Some(Poll::Pending) => return Poll::Pending,
+            Some(Poll::Ready(result)) => {
+                let outcome = contain(|| classifier.classify(&result));
+                let outcome = outcome.unwrap_or(Outcome::CallerFault);
+                (result.map_err(Error::Provider), outcome)
+            }
+            None => (Err(Error::Panicked), Outcome::ProviderFault),
+        };
+        if let Some(in_flight) = in_flight {
+            in_flight.on_response(outcome);
+        }
+        Poll::Ready(AttemptResult {
+            result,
+            outcome: Some(outcome),
+            in_flight: in_flight.take(),
+        })
+    }
+}
+
+impl<S: ProviderService<Req> + 'static, Req: Send + 'static> QueuedCall<S, Req> {
+    pub(super) fn enqueue(self, terms: Terms, blocked: Blocked) -> CallTicket<S, Req> {
+        let queue = Arc::clone(&self.cluster.context.queue);
+        let runtime = tokio::runtime::Handle::try_current();
+        let runtime = runtime.unwrap_or_else(|_| self.cluster.runtime.clone());
+        Ticket::join(&queue, self, terms, blocked, &runtime)
+    }
+}
+
+impl<S: ProviderService<Req>, Req> QueuedCall<S, Req> {
+    /// Tries the call on the newest snapshot, and so under the newest limits and strategy.
+    fn admit(&mut self, cx: &AdmitContext<'_>) -> Result<Sent<S::Future>, Blocked> {
+        let (cluster, call) = (&*self.cluster, &self.call);
+        loop {
+            let snapshot = cluster.snapshot.load();
+            let request = self
+                .request
+                .take()
+                .ok_or(Blocked::for_good(Error::Panicked))?;
+            let policy = snapshot.policy.resolve(&request);
+            let reserved = Dispatch::new(cluster, &snapshot, &policy, &request, call, cx).reserve();
+            match reserved {
+                Ok(reservation) => return Ok(reservation.send(request, cluster, call)),
+                Err(blocked) => {
+                    self.request = Some(request);
+                    if !cluster.snapshot.has_replaced(&snapshot) {
+                        return Err(blocked);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<S: ProviderService<Req>, Req: Send> Admit for QueuedCall<S, Req> {
+    type Permit = Sent<S::Future>;
+    type Error = Error<Infallible>;
+
+    fn admit(&mut self, cx: &AdmitContext<'_>) -> Result<Self::Permit, Blocked> {
+        QueuedCall::admit(self, cx)
+    }
+}

@@ -1,0 +1,80 @@
+//! Saying what would happen to a request, without sending it.
+
+use std::fmt::Debug;
+
+use super::dispatch::Dispatch;
+use super::service::Cluster;
+use super::state::CallState;
+use crate::discovery::Snapshot;
+use crate::policy::{LimitGroups, Parallel};
+use crate::provider::ProviderService;
+use crate::queue::AdmitContext;
+use crate::route::{self, Chain, Explanation};
+
+impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
+    /// Which overrides apply to `request`, the settings that it would get, and which rule would keep
+    /// or drop each provider. Nothing is sent.
+    pub fn explain(&self, request: &Req) -> Explanation {
+        let snapshot = self.state.snapshot.load();
+        let policy = snapshot.policy.resolve(request);
+        let demand = policy.demand(&snapshot.policy.keys, request);
+        let limits = |of: &LimitGroups, groups: &[usize]| {
+            let quotas = groups.iter().flat_map(|&group| &of.groups[group].quotas);
+            let quotas: Vec<_> = quotas.collect();
+            or_none(Some(quotas).filter(|quotas| !quotas.is_empty()))
+        };
+        let (hedge, fork) = match policy.parallel() {
+            Some(Parallel::Hedge(hedge, ..)) => (Some(hedge), None),
+            Some(Parallel::Fork(providers)) => (None, Some(providers)),
+            None => (None, None),
+        };
+        let retries = policy.retries() * u32::from(policy.has_failover());
+        let settings = vec![
+            ("timeout", or_none(policy.timeout())),
+            ("attempt_timeout", or_none(policy.attempt_timeout())),
+            ("retries", retries.to_string()),
+            ("repeatable", policy.is_repeatable(request).to_string()),
+            ("hedge", or_none(hedge)),
+            ("fork", or_none(fork)),
+            (
+                "balance",
+                snapshot.strategies[policy.strategy()].name().to_owned(),
+            ),
+            (
+                "limit_each",
+                limits(&snapshot.policy.limit_each, &policy.limit_each()),
+            ),
+            (
+                "limit_all",
+                limits(&snapshot.policy.limit_all, &policy.limit_all()),
+            ),
+            ("cost", demand.cost.to_string()),
+            ("priority", demand.priority.to_string()),
+            ("max_wait", format!("{:?}", policy.max_wait())),
+        ];
+        let explain =
+            |chain: &Chain<Req>, context: route::Context<'_>| chain.explain(request, context);
+        Explanation {
+            overrides: policy.labels().map(str::to_owned).collect(),
+            settings,
+            ..self.dry_route(&snapshot, request, explain)
+        }
+    }
+
+    /// Runs the routers for a request that is not being sent.
+    pub(super) fn dry_route<T>(
+        &self,
+        snapshot: &Snapshot<S, Req>,
+        request: &Req,
+        run: impl FnOnce(&Chain<Req>, route::Context<'_>) -> T,
+    ) -> T {
+        let (context, policy) = (&self.state.context, snapshot.policy.resolve(request));
+        let call = CallState::new(context.clock.now());
+        let cx = AdmitContext::newcomer(&context.queue, call.began);
+        Dispatch::new(&self.state, snapshot, &policy, request, &call, &cx).route(run)
+    }
+}
+
+fn or_none(value: Option<impl Debug>) -> String {
+    value.map_or("none".to_owned(), |value| format!("{value:?}"))
+}

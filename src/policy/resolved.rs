@@ -1,0 +1,151 @@
+//! The settings of one call. Each comes from the most specific rule that gives it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::call::CallPolicy;
+use super::hedge::{Hedge, LatencyQuantile};
+use crate::health::RetryBudget;
+use crate::limit::{Demand, LimitKeys};
+use crate::queue::Bounds;
+
+const DEFAULT_RETRIES: u32 = 2;
+
+/// The defaults or one override, with its running state.
+pub(crate) struct Rule<Req> {
+    pub(super) label: Arc<str>,
+    pub(super) settings: CallPolicy<Req>,
+    /// Indexes into the policy's strategies and groups of limits.
+    pub(super) strategy: Option<usize>,
+    pub(super) limit_each: Vec<usize>,
+    pub(super) limit_all: Vec<usize>,
+    pub(super) retry_budget: Option<RetryBudget>,
+    pub(super) hedge_budget: Option<RetryBudget>,
+    /// Of the calls for which this is the most specific rule, since methods differ in latency.
+    pub(super) latency: Arc<LatencyQuantile>,
+}
+
+/// The rules that apply to one call.
+pub(crate) struct Resolved<'a, Req> {
+    pub(super) defaults: &'a Rule<Req>,
+    /// The most specific last.
+    pub(super) overrides: SmallVec<[&'a Rule<Req>; 4]>,
+}
+
+/// Attempts that go alongside the first.
+pub(crate) enum Parallel<'a> {
+    Hedge(Hedge, &'a RetryBudget, &'a Arc<LatencyQuantile>),
+    /// To this many providers in all.
+    Fork(u32),
+}
+
+impl<'a, Req> Resolved<'a, Req> {
+    #[inline]
+    fn find<T>(&self, read: impl Fn(&'a Rule<Req>) -> Option<T>) -> Option<T> {
+        let overridden = self.overrides.iter().rev().find_map(|rule| read(rule));
+        overridden.or_else(|| read(self.defaults))
+    }
+
+    #[inline]
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.find(|rule| rule.settings.timeout).flatten()
+    }
+
+    #[inline]
+    pub(crate) fn attempt_timeout(&self) -> Option<Duration> {
+        self.find(|rule| rule.settings.attempt_timeout).flatten()
+    }
+
+    pub(crate) fn max_wait(&self) -> Duration {
+        (self.find(|rule| rule.settings.max_wait)).unwrap_or(Bounds::default().max_wait)
+    }
+
+    #[inline]
+    pub(crate) fn strategy(&self) -> usize {
+        self.find(|rule| rule.strategy).unwrap_or(0)
+    }
+
+    #[inline]
+    pub(crate) fn demand<'r>(&self, keys: &'r LimitKeys<Req>, request: &'r Req) -> Demand<'r> {
+        let cost = self.find(|rule| rule.settings.cost.as_ref());
+        let priority = self.find(|rule| rule.settings.priority.as_ref());
+        Demand::of(request, cost, priority, keys)
+    }
+
+    /// The groups of `limit_each` that the call must pass.
+    #[inline]
+    pub(crate) fn limit_each(&self) -> SmallVec<[usize; 2]> {
+        self.groups(|rule| &rule.limit_each)
+    }
+
+    /// The groups of `limit_all` that the call must pass.
+    #[inline]
+    pub(crate) fn limit_all(&self) -> SmallVec<[usize; 2]> {
+        self.groups(|rule| &rule.limit_all)
+    }
+
+    #[inline]
+    fn groups(&self, of: impl Fn(&Rule<Req>) -> &[usize]) -> SmallVec<[usize; 2]> {
+        let mut groups = SmallVec::from_slice(&[0]);
+        for rule in &self.overrides {
+            if rule.settings.lifts_limits == Some(true) {
+                groups.clear();
+            }
+            // A call can match two patterns of one override.
+            for &group in of(rule) {
+                groups.extend((!groups.contains(&group)).then_some(group));
+            }
+        }
+        groups
+    }
+
+    /// Whether the call can have further attempts at all.
+    #[inline]
+    pub(crate) fn has_failover(&self) -> bool {
+        self.find(|rule| rule.settings.failover.as_ref()).is_some()
+    }
+
+    pub(crate) fn copy(&self, request: &mut Req) -> Option<Req> {
+        self.find(|rule| rule.settings.failover.as_ref())?(request)
+    }
+
+    pub(crate) fn retries(&self) -> u32 {
+        (self.find(|rule| rule.settings.retries)).unwrap_or(DEFAULT_RETRIES)
+    }
+
+    pub(crate) fn retry_budget(&self) -> Option<&'a RetryBudget> {
+        self.find(|rule| rule.settings.budget.map(|_| rule.retry_budget.as_ref()))?
+    }
+
+    pub(crate) fn is_repeatable(&self, request: &Req) -> bool {
+        let verdict = |rule: &Rule<Req>| {
+            let marks = &rule.settings.repeatable;
+            let is_marked = marks.items.iter().any(|test| test(request));
+            (is_marked || marks.replaces).then_some(is_marked)
+        };
+        self.find(verdict).unwrap_or(false)
+    }
+
+    pub(crate) fn parallel(&self) -> Option<Parallel<'a>> {
+        let is_given =
+            |rule: &Rule<Req>| rule.settings.hedge.is_some() || rule.settings.fork.is_some();
+        let rule = self.find(|rule| is_given(rule).then_some(rule))?;
+        let latency = &self.overrides.last().unwrap_or(&self.defaults).latency;
+        match rule
+            .settings
+            .hedge
+            .flatten()
+            .zip(rule.hedge_budget.as_ref())
+        {
+            Some((hedge, budget)) => Some(Parallel::Hedge(hedge, budget, latency)),
+            None => (rule.settings.fork.filter(|&fork| fork > 1)).map(Parallel::Fork),
+        }
+    }
+
+    /// The overrides that apply, the most specific first.
+    pub(crate) fn labels(&self) -> impl Iterator<Item = &'a str> {
+        self.overrides.iter().rev().map(|rule| &*rule.label)
+    }
+}

@@ -1,0 +1,220 @@
+//! The one record of all that a cluster has learned about a provider. It belongs to the provider's
+//! name, and outlives snapshots and services.
+
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::availability::{Availability, DownReason};
+use super::context::FleetContext;
+use super::meter::{Meter, Percentiles, Reading};
+use super::slow_start::SlowStart;
+use super::stats::{Recent, Stats};
+use crate::health::{CallKind, CircuitBreaker, HealthEvent};
+use crate::report::CallReport;
+use crate::time::Time;
+use crate::trace::event;
+
+/// What a pick reads of each provider that it draws comes first, to share a cache line.
+#[repr(C, align(64))]
+pub(crate) struct State {
+    sent: AtomicU64,
+    ended: AtomicU64,
+    pub(super) stats: Stats,
+    pub(crate) fleet: Arc<FleetContext>,
+    pub(crate) availability: Availability,
+    pub(crate) circuit: CircuitBreaker,
+    pub(crate) slow_start: SlowStart,
+    meter: OnceLock<Box<Meter>>,
+    failed: AtomicU64,
+    passed_over: AtomicU64,
+    pub(crate) name: Arc<str>,
+}
+
+impl State {
+    pub(crate) fn new(name: &Arc<str>, fleet: &Arc<FleetContext>) -> Arc<Self> {
+        Arc::new(Self {
+            sent: AtomicU64::new(0),
+            ended: AtomicU64::new(0),
+            stats: Stats::default(),
+            fleet: Arc::clone(fleet),
+            availability: Availability::default(),
+            circuit: CircuitBreaker::default(),
+            slow_start: SlowStart::default(),
+            meter: OnceLock::new(),
+            failed: AtomicU64::new(0),
+            passed_over: AtomicU64::new(0),
+            name: Arc::clone(name),
+        })
+    }
+
+    /// Registers its metrics. A provider of an update that is rejected never gets this far.
+    pub(crate) fn start_metering(&self) {
+        if self.fleet.metering.is_on() {
+            (self.meter).get_or_init(|| self.fleet.metering.meter(&self.name));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn in_flight(&self) -> usize {
+        // `ended` first: a call that ends between the loads then cannot make the difference negative.
+        let ended = self.ended.load(Acquire);
+        (self.sent.load(Relaxed) - ended) as usize
+    }
+
+    pub(crate) fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn failed(&self) -> u64 {
+        self.failed.load(Relaxed)
+    }
+
+    pub(crate) fn passed_over(&self) -> u64 {
+        self.passed_over.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn recent(&self, now: Time) -> Recent {
+        self.stats.recent(&self.fleet.latency, now)
+    }
+
+    /// A quick test that [`recent`](Self::recent) would show no failures, and a latency within
+    /// `tolerance` times the fleet's. It may say no wrongly.
+    #[inline]
+    pub(crate) fn is_as_good_as_fleet(&self, tolerance: f32) -> bool {
+        self.stats.is_within(&self.fleet.latency, tolerance)
+    }
+
+    pub(crate) fn percentiles(&self, now: Time) -> Option<Percentiles> {
+        self.meter.get()?.percentiles(now)
+    }
+
+    pub(crate) fn set_down(&self, reason: DownReason, cause: Option<&str>) {
+        if self.availability.add(reason, cause) {
+            if let Some(cause) = cause {
+                event!(WARN, "provider down", provider = self.name, cause = cause);
+            }
+            self.fleet.wake_all();
+        }
+    }
+
+    pub(crate) fn set_up(&self, reason: DownReason) {
+        let Some(had_failed) = self.availability.remove(reason) else {
+            return;
+        };
+        if had_failed && reason != DownReason::Pause {
+            let now = self.fleet.clock.now();
+            self.start_afresh(now);
+            self.circuit.end_cool_down(now);
+            event!(INFO, "provider up", provider = self.name);
+        }
+        self.fleet.wake_all();
+    }
+
+    /// Declares it down on the user's word, or takes that back.
+    pub(crate) fn declare_down(&self, down: bool) {
+        match down {
+            true => self.set_down(DownReason::Handle, Some("declared down")),
+            false => self.set_up(DownReason::Handle),
+        }
+    }
+
+    /// Resets the failure rate after a reconnection, and lets a probe go at once.
+    pub(super) fn reconnect(&self) {
+        self.stats.reset_failure_rate();
+        self.circuit.end_cool_down(self.fleet.clock.now());
+        self.fleet.wake_all();
+    }
+
+    pub(crate) fn begin_slow_start(&self, period: Duration, uptime: Duration, now: Time) {
+        self.slow_start.begin(period, uptime, now);
+        self.fleet.note_slow_start(self.slow_start.warm_at());
+    }
+
+    /// After an outage, forgets the provider's latency and starts its slow start again.
+    fn start_afresh(&self, now: Time) {
+        self.begin_slow_start(self.slow_start.period(), Duration::ZERO, now);
+        self.stats.reset();
+    }
+
+    pub(crate) fn on_passed_over(&self) {
+        self.passed_over.fetch_add(1, Relaxed);
+        self.measure(Reading::PassedOver);
+    }
+
+    /// Counts an attempt. The caller holds the service's lock, so a plain store will do.
+    #[inline]
+    pub(super) fn on_sent(&self) {
+        self.sent.store(self.sent.load(Relaxed) + 1, Relaxed);
+        self.measure(Reading::Sent);
+    }
+
+    /// Gives an attempt's report to the statistics, the outlier detector and the metrics.
+    /// `ended` is `None` if nothing needs times, and the clock was not read.
+    #[inline]
+    pub(super) fn on_report(&self, kind: CallKind, report: &CallReport, ended: Option<Time>) {
+        self.ended.fetch_add(1, Release);
+        if report.is_failure() {
+            self.failed.fetch_add(1, Relaxed);
+        }
+        if let Some(now) = ended {
+            self.stats.on_report(&self.fleet.latency, report, now);
+            self.measure(Reading::Ended(report, now));
+        }
+        self.judge(kind, report);
+    }
+
+    #[inline]
+    pub(super) fn judge(&self, kind: CallKind, report: &CallReport) {
+        let FleetContext {
+            detector, clock, ..
+        } = &*self.fleet;
+        if let Some(event) = detector.on_report(&self.circuit, kind, report, clock) {
+            self.on_health_event(event);
+        }
+    }
+
+    #[cold]
+    fn on_health_event(&self, event: HealthEvent) {
+        match event {
+            HealthEvent::Ejected(cool_down) => {
+                self.measure(Reading::Ejected);
+                event!(
+                    WARN,
+                    "ejected: too many bad calls",
+                    provider = self.name,
+                    cool_down = cool_down
+                );
+            }
+            HealthEvent::Readmitted => {
+                self.start_afresh(self.fleet.clock.now());
+                event!(
+                    INFO,
+                    "readmitted: its probe succeeded",
+                    provider = self.name
+                );
+            }
+            HealthEvent::ProbeFreed => {}
+        }
+        self.fleet.wake_all();
+    }
+
+    #[inline]
+    fn measure(&self, reading: Reading<'_>) {
+        if let Some(meter) = self.meter.get() {
+            meter.note(reading);
+        }
+    }
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("State")
+            .field("in_flight", &self.in_flight())
+            .finish_non_exhaustive()
+    }
+}
