@@ -24,6 +24,9 @@ pub mod observability {}
 #[doc = include_str!("../docs/routing.md")]
 pub mod routing {}
 
+#[doc = include_str!("../docs/settings.md")]
+pub mod settings {}
+
 #[doc = include_str!("../docs/shared-limits.md")]
 pub mod shared_limits {}
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::time::nanos;
+
 /// The verdict on an attempt. By default `Ok` is a success and `Err` is the provider's fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -39,16 +41,11 @@ impl Outcome {
 /// Read them with [`Builder::on_report`](crate::Builder::on_report), or in a limiter with
 /// [`Release::on_report`](crate::limit::custom::Release::on_report).
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct CallReport {
-    /// The verdict, or `None` if the attempt was cancelled before it had one.
-    pub outcome: Option<Outcome>,
-    /// The time from sending to the response, or to the end if there was no response.
-    pub first_byte: Duration,
-    /// The time from sending to the end, a streamed body included.
-    pub total: Duration,
-    /// The permits that it took.
-    pub cost: u32,
+    pub(crate) outcome: Option<Outcome>,
+    pub(crate) first_byte_nanos: u64,
+    pub(crate) total_nanos: u64,
+    pub(crate) cost: u32,
 }
 
 impl CallReport {
@@ -56,10 +53,30 @@ impl CallReport {
     pub fn new(outcome: impl Into<Option<Outcome>>, latency: Duration) -> Self {
         Self {
             outcome: outcome.into(),
-            first_byte: latency,
-            total: latency,
+            first_byte_nanos: nanos(latency),
+            total_nanos: nanos(latency),
             cost: 1,
         }
+    }
+
+    /// The verdict, or `None` if the attempt was cancelled before it had one.
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome
+    }
+
+    /// The time from sending to the response, or to the end if there was no response.
+    pub fn first_byte(&self) -> Duration {
+        Duration::from_nanos(self.first_byte_nanos)
+    }
+
+    /// The time from sending to the end, a streamed body included.
+    pub fn total(&self) -> Duration {
+        Duration::from_nanos(self.total_nanos)
+    }
+
+    /// The permits that it took.
+    pub fn cost(&self) -> u32 {
+        self.cost
     }
 
     #[inline]

@@ -124,7 +124,7 @@ impl<'a> Candidates<'a> {
     }
 
     /// One candidate at random, by weight and warmth. It takes O(1) while most providers are up.
-    #[inline]
+    #[inline(always)]
     pub fn draw(&self) -> Option<usize> {
         let index = self.subset.draw(self.random())?;
         if self.shortlist.is_none() && self.admits(index) && self.warmth(index) == WARM {

@@ -68,7 +68,8 @@ impl TestFleet {
     /// [finished](InFlight::finish).
     pub fn start_call(&self, index: usize) -> InFlight {
         let (state, now) = (&self.providers[index].state, self.context.clock.now());
-        InFlight::begin(state, CallKind::Ordinary, (Grant::default(), 1), now, true)
+        state.on_sent();
+        InFlight::new(state, CallKind::Ordinary, (Grant::default(), 1), now, true)
     }
 
     /// Declares the provider at `index` down, or takes that back.

@@ -8,12 +8,13 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower::Service;
 
-use super::dispatch::Dispatch;
+use super::dispatch::reserve;
 use super::state::{Blocked, CallState, CallTicket, ClusterState, QueuedCall, Sent};
 use crate::discovery::Snapshot;
 use crate::error::Error;
 use crate::health::Classifier;
-use crate::policy::Resolved;
+use crate::limit::Demand;
+use crate::policy::{Matches, Resolved};
 use crate::provider::{InFlight, ProviderService};
 use crate::queue::{Admit, AdmitContext, Bounds, Terms, Ticket};
 use crate::report::Outcome;
@@ -41,7 +42,6 @@ pub(super) struct AttemptResult<S: Service<Req>, Req> {
     pub(super) result: Result<S::Response, Error<S::Error>>,
     /// `None` if no provider was given the attempt.
     pub(super) outcome: Option<Outcome>,
-    pub(super) in_flight: Option<InFlight>,
 }
 
 impl<S: Service<Req>, Req> AttemptResult<S, Req> {
@@ -49,7 +49,6 @@ impl<S: Service<Req>, Req> AttemptResult<S, Req> {
         Self {
             result: Err(error.map_provider(|never| match never {})),
             outcome: None,
-            in_flight: None,
         }
     }
 }
@@ -66,28 +65,11 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
         now: Time,
     ) -> Self {
         let cx = AdmitContext::newcomer(&cluster.context.queue, now);
-        let dispatch = Dispatch::new(cluster, snapshot, policy, &request, call, &cx);
-        let (reserved, demand) = (
-            dispatch.reserve(),
-            (dispatch.demand.cost, dispatch.demand.priority),
-        );
-        drop(dispatch);
-        match reserved {
-            Ok(reservation) => Self::sent(reservation.send(request, cluster, call), cluster),
-            Err(blocked) => {
-                let terms = Terms {
-                    cost: demand.0,
-                    priority: demand.1,
-                    bounds: Bounds {
-                        max_wait: Some(policy.max_wait())
-                            .filter(|_| call.may_wait)
-                            .unwrap_or_default(),
-                        max_waiting: snapshot.policy.max_waiting,
-                    },
-                    deadline: call.deadline,
-                };
-                Self::wait(cluster, snapshot, request, call, terms, (blocked, now))
+        match reserve(cluster, snapshot, policy, &request, call, &cx) {
+            Ok(reservation) => {
+                Self::sent(reservation.send(request, cluster, snapshot, call), cluster)
             }
+            Err(blocked) => Self::wait(cluster, snapshot, policy, request, call, (blocked, now)),
         }
     }
 
@@ -95,11 +77,26 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
     fn wait(
         cluster: &Arc<ClusterState<S, Req>>,
         snapshot: &Snapshot<S, Req>,
+        policy: &Resolved<'_, Req>,
         request: Req,
         call: &CallState,
-        terms: Terms,
         (mut blocked, now): (Blocked, Time),
     ) -> Self {
+        let (cost, priority) = {
+            let mut demand = Demand::new();
+            policy.read_demand(&request, &mut demand);
+            (demand.cost, demand.priority)
+        };
+        let bounds = Bounds {
+            max_wait: policy.max_wait() * call.may_wait.into(),
+            max_waiting: snapshot.policy.max_waiting,
+        };
+        let terms = Terms {
+            cost,
+            priority,
+            bounds,
+            deadline: call.deadline,
+        };
         let mut queued = QueuedCall {
             cluster: Arc::clone(cluster),
             request: Some(request),
@@ -158,6 +155,15 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
                 in_flight,
                 ..
             } => Some((*provider, in_flight.as_ref()?.sent_at())),
+            _ => None,
+        }
+    }
+
+    /// The guard of an attempt that was sent. It stays here when the attempt ends, until it is taken.
+    #[inline]
+    pub(super) fn in_flight(self: Pin<&mut Self>) -> Option<&mut Option<InFlight>> {
+        match self.project() {
+            Stage::Sent { in_flight, .. } => Some(in_flight),
             _ => None,
         }
     }
@@ -223,7 +229,6 @@ impl<S: ProviderService<Req>, Req> Future for AttemptFuture<S, Req> {
         Poll::Ready(AttemptResult {
             result,
             outcome: Some(outcome),
-            in_flight: in_flight.take(),
         })
     }
 }
@@ -247,10 +252,10 @@ impl<S: ProviderService<Req>, Req> QueuedCall<S, Req> {
                 .request
                 .take()
                 .ok_or(Blocked::for_good(Error::Panicked))?;
-            let policy = snapshot.policy.resolve(&request);
-            let reserved = Dispatch::new(cluster, &snapshot, &policy, &request, call, cx).reserve();
-            match reserved {
-                Ok(reservation) => return Ok(reservation.send(request, cluster, call)),
+            let mut matches = Matches::new();
+            let policy = snapshot.policy.resolve(&request, &mut matches);
+            match reserve(cluster, &snapshot, &policy, &request, call, cx) {
+                Ok(reservation) => return Ok(reservation.send(request, cluster, &snapshot, call)),
                 Err(blocked) => {
                     self.request = Some(request);
                     if !cluster.snapshot.has_replaced(&snapshot) {

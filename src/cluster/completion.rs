@@ -10,6 +10,9 @@ pub trait Completion<Response>: Clone {
     /// What the caller receives.
     type Output;
 
+    /// Whether a call goes on after its response. If not, it has ended by the time of `track`.
+    const STREAMS: bool = true;
+
     /// Takes over a call whose response has arrived.
     fn track(&self, call: InFlight, response: Response) -> Self::Output;
 }
@@ -20,10 +23,10 @@ pub struct OnResponse;
 
 impl<Response> Completion<Response> for OnResponse {
     type Output = Response;
+    const STREAMS: bool = false;
 
     #[inline]
-    fn track(&self, mut call: InFlight, response: Response) -> Response {
-        call.end_at_response();
+    fn track(&self, _: InFlight, response: Response) -> Response {
         response
     }
 }

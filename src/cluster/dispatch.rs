@@ -1,7 +1,5 @@
 //! One try at placing a call: route, pick, check readiness, take the tokens, call.
 
-use smallvec::SmallVec;
-
 use super::hooks::Attempt;
 use super::search::search;
 use super::state::{Blocked, CallState, ClusterState, Sent};
@@ -9,11 +7,12 @@ use crate::balance::{Candidates, LoadBalance};
 use crate::discovery::Snapshot;
 use crate::error::Error;
 use crate::health::CallKind;
-use crate::limit::{Ask, Demand, Grant, Limiter, LimiterSet};
-use crate::policy::Resolved;
+use crate::limit::{Ask, Demand, Denial, Grant, Limiter, LimiterSet};
+use crate::policy::{LimitKind, Resolved};
 use crate::provider::{InFlight, NotReady, Provider, ProviderService, ServiceGuard, Subset};
 use crate::queue::{AdmitContext, Patience, Resource};
 use crate::route::{self, Chain};
+use crate::time::Time;
 use crate::trace::event;
 
 /// The owners of resources. A provider's limits are owned by its id, which starts at 1.
@@ -23,55 +22,58 @@ pub(super) const READINESS: u64 = 1 << 62;
 /// A nested call that finds a provider's lock held tries again after this long.
 const LOCK_RETRY: std::time::Duration = std::time::Duration::from_millis(1);
 
-/// One try at placing a call, on one snapshot. What it returns borrows only for `'a`, so that the
-/// request can then be moved.
+/// Finds a provider for a call, or says what it must wait for. The reservation does not borrow the
+/// request, which can then be moved into it.
+#[inline]
+pub(super) fn reserve<'a, S: ProviderService<Req>, Req>(
+    cluster: &'a ClusterState<S, Req>,
+    snapshot: &'a Snapshot<S, Req>,
+    policy: &Resolved<'_, Req>,
+    request: &Req,
+    call: &CallState,
+    cx: &AdmitContext<'_>,
+) -> Result<Reservation<'a, S, Req>, Blocked> {
+    let mut demand = Demand::new();
+    policy.read_demand(request, &mut demand);
+    let ask = &demand.ask_at(cx.date);
+    Dispatch {
+        cluster,
+        snapshot,
+        request,
+        call,
+        cx,
+        policy,
+        ask,
+    }
+    .reserve()
+}
+
+/// One try at placing a call, on one snapshot.
 pub(super) struct Dispatch<'a, 'r, S: ProviderService<Req>, Req> {
     pub(super) cluster: &'a ClusterState<S, Req>,
     pub(super) snapshot: &'a Snapshot<S, Req>,
     pub(super) request: &'r Req,
     pub(super) call: &'r CallState,
     pub(super) cx: &'r AdmitContext<'r>,
-    pub(super) demand: Demand<'r>,
-    strategy: usize,
-    /// The groups of limits that the call must pass.
-    pub(super) limit_each: SmallVec<[usize; 2]>,
-    limit_all: SmallVec<[usize; 2]>,
+    pub(super) policy: &'r Resolved<'r, Req>,
+    /// The call's cost, priority and keys.
+    pub(super) ask: &'r Ask<'r>,
 }
 
 /// A provider that is locked, ready and paid for.
 pub(super) struct Reservation<'a, S, Req> {
     service: ServiceGuard<'a, S, Req>,
     provider: &'a Provider,
-    in_flight: InFlight,
+    kind: CallKind,
+    grant: Grant,
+    cost: u32,
+    now: Time,
 }
 
 impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
     #[inline]
-    pub(super) fn new(
-        cluster: &'a ClusterState<S, Req>,
-        snapshot: &'a Snapshot<S, Req>,
-        policy: &Resolved<'_, Req>,
-        request: &'r Req,
-        call: &'r CallState,
-        cx: &'r AdmitContext<'r>,
-    ) -> Self {
-        Self {
-            cluster,
-            snapshot,
-            request,
-            call,
-            cx,
-            demand: policy.demand(&snapshot.policy.keys, request),
-            strategy: policy.strategy(),
-            limit_each: policy.limit_each(),
-            limit_all: policy.limit_all(),
-        }
-    }
-
-    /// Finds a provider for the call, or says what it must wait for.
-    #[inline]
-    pub(super) fn reserve(&self) -> Result<Reservation<'a, S, Req>, Blocked> {
-        self.check(self.cluster_limits(self.cx))?;
+    fn reserve(&self) -> Result<Reservation<'a, S, Req>, Blocked> {
+        self.limits(None, self.cx, LimiterSet::check)?;
         let subset = self.route(|chain, context| chain.route(self.request, context));
         // With waiters or earlier attempts, there is more to weigh than a first pick.
         if self.call.is_restricted() || !self.cx.is_newcomer() || self.cx.is_behind_others() {
@@ -100,7 +102,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
 
     #[inline]
     pub(super) fn strategy(&self) -> &'a dyn LoadBalance<Req> {
-        &*self.snapshot.strategies[self.strategy]
+        &*self.snapshot.strategies[self.policy.strategy()]
     }
 
     #[inline]
@@ -109,16 +111,16 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
             context, random, ..
         } = self.cluster;
         let mut all = Candidates::new(&self.snapshot.fleet, subset, context, random, self.cx.now);
-        all.strategy = self.strategy;
+        all.strategy = self.policy.strategy();
         all
     }
 
     /// Whether a provider seems ready and has the tokens. It spends nothing and locks no service.
     pub(super) fn check_provider(&self, index: usize) -> Result<(), Blocked> {
-        self.check(self.provider_limits(index, self.cx))?;
+        self.limits(Some(index), self.cx, LimiterSet::check)?;
         let (provider, readiness) = (&self.snapshot.fleet[index], self.readiness(index));
         let is_busy = (provider.state.availability).is_busy(self.cx.wakeup(readiness));
-        match is_busy || self.cx.cost_ahead(readiness, self.demand.priority) > 0 {
+        match is_busy || self.cx.cost_ahead(readiness, self.ask.priority) > 0 {
             true => Err(Blocked::on(readiness, Error::Busy)),
             false => Ok(()),
         }
@@ -140,17 +142,21 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         let kind = (circuit.enter(cx.now))
             .or(even_if_ejected.then_some(CallKind::Ordinary))
             .ok_or_else(|| self.down(index))?;
-        let grant = self.pay(index, cx).inspect_err(|_| {
+        let mut grant = Grant::default();
+        if let Err(blocked) = self.pay(index, cx, &mut grant) {
             if kind == CallKind::Probe {
                 circuit.free_probe();
                 self.cluster.context.note_change();
             }
-        })?;
-        let (paid, is_timed) = ((grant, self.demand.cost), self.snapshot.is_timed);
+            return Err(blocked);
+        }
         Ok(Reservation {
-            in_flight: InFlight::begin(&provider.state, kind, paid, cx.now, is_timed),
             service,
             provider,
+            kind,
+            grant,
+            cost: self.ask.cost,
+            now: cx.now,
         })
     }
 
@@ -165,7 +171,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
             self.readiness(index),
         );
         let busy = || Blocked::on(readiness, Error::Busy);
-        if self.cx.cost_ahead(readiness, self.demand.priority) > 0 {
+        if self.cx.cost_ahead(readiness, self.ask.priority) > 0 {
             return Err(busy());
         }
         let (mut service, waited) = match endpoint.try_lock() {
@@ -194,60 +200,81 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
 
     /// Takes the tokens of every limit of the provider and of the cluster, or none.
     #[inline]
-    fn pay(&self, index: usize, cx: &AdmitContext<'_>) -> Result<Grant, Blocked> {
-        let limits = || (self.provider_limits(index, cx)).chain(self.cluster_limits(cx));
-        let mut grant = Grant::default();
-        for (taken, (limiter, ask)) in limits().enumerate() {
-            match limiter.acquire(&ask) {
-                Ok(more) => grant = grant.and(more),
-                Err(denial) => {
-                    let blocked: Blocked = ask.blocked(denial);
-                    (limits().take(taken)).for_each(|(paid, ask)| paid.undo(&ask, ask.now));
-                    // Another call may have seen the tokens gone, and cached a refusal.
-                    if taken > 0 || blocked.patience == Patience::Answer {
-                        self.cluster.context.note_change();
-                    }
-                    return Err(blocked);
-                }
+    fn pay(&self, index: usize, cx: &AdmitContext<'_>, grant: &mut Grant) -> Result<(), Blocked> {
+        let mut taken = 0;
+        for owner in [Some(index), None] {
+            let take = |limiter: &LimiterSet, ask: &Ask<'_>| {
+                limiter.acquire(ask).map(|more| grant.merge(more))?;
+                taken += 1;
+                Ok(())
+            };
+            if let Err(blocked) = self.limits(owner, cx, take) {
+                self.refund(index, cx, taken, &blocked);
+                return Err(blocked);
             }
         }
-        Ok(grant)
+        Ok(())
     }
 
-    #[inline]
-    fn check<'l>(
+    /// Gives back the tokens of the first `taken` limits, after the next one denied the call.
+    #[cold]
+    fn refund(&self, index: usize, cx: &AdmitContext<'_>, mut taken: usize, blocked: &Blocked) {
+        let may_have_misled = taken > 0 || blocked.patience == Patience::Answer;
+        for owner in [Some(index), None] {
+            let undo = |limiter: &LimiterSet, ask: &Ask<'_>| {
+                if taken > 0 {
+                    limiter.undo(ask, ask.now);
+                    taken -= 1;
+                }
+                Ok(())
+            };
+            self.limits(owner, cx, undo).ok();
+        }
+        // Another call may have seen the tokens gone, and cached a refusal.
+        if may_have_misled {
+            self.cluster.context.note_change();
+        }
+    }
+
+    /// Puts `question` to each limit that the call must pass, until one denies it: those of the
+    /// provider at `index`, or with `None` those of the whole cluster.
+    #[inline(always)]
+    fn limits(
         &self,
-        mut limits: impl Iterator<Item = (&'l LimiterSet, Ask<'l>)>,
+        index: Option<usize>,
+        cx: &AdmitContext<'_>,
+        mut question: impl FnMut(&LimiterSet, &Ask<'_>) -> Result<(), Denial>,
     ) -> Result<(), Blocked> {
-        limits.try_for_each(|(limiter, ask)| limiter.check(&ask).map_err(|no| ask.blocked(no)))
-    }
-
-    #[inline]
-    fn provider_limits<'l>(
-        &'l self,
-        index: usize,
-        cx: &'l AdmitContext<'l>,
-    ) -> impl Iterator<Item = (&'l LimiterSet, Ask<'l>)> {
-        let (provider, member) = (&self.snapshot.fleet[index], &self.snapshot.members[index]);
-        self.limit_each.iter().filter_map(move |&group| {
-            let limiter = member.limiters.get(group, provider, cx.now);
-            let scope = self.snapshot.policy.limit_each.groups[group].scope;
-            let owner = provider.id;
-            (!limiter.is_empty()).then(|| (limiter, self.demand.ask(Resource { owner, scope }, cx)))
-        })
-    }
-
-    #[inline]
-    fn cluster_limits<'l>(
-        &'l self,
-        cx: &'l AdmitContext<'l>,
-    ) -> impl Iterator<Item = (&'l LimiterSet, Ask<'l>)> {
-        self.limit_all.iter().filter_map(move |&group| {
-            let limiter = Some(&self.snapshot.limiters[group]).filter(|set| !set.is_empty())?;
-            let scope = self.snapshot.policy.limit_all.groups[group].scope;
-            let owner = WHOLE_CLUSTER;
-            Some((limiter, self.demand.ask(Resource { owner, scope }, cx)))
-        })
+        let Snapshot {
+            fleet,
+            members,
+            policy,
+            ..
+        } = self.snapshot;
+        let (kind, groups) = match index {
+            Some(_) => (LimitKind::Each, &policy.limit_each),
+            None if !self.snapshot.has_cluster_limits() => return Ok(()),
+            None => (LimitKind::All, &policy.limit_all),
+        };
+        self.policy.try_groups(
+            kind,
+            #[inline(always)]
+            |group| {
+                let (limiter, owner) = match index {
+                    Some(at) => (
+                        members[at].limiters.get(group, &fleet[at], cx.now),
+                        fleet[at].id,
+                    ),
+                    None => (&self.snapshot.limiters[group], WHOLE_CLUSTER),
+                };
+                if limiter.is_empty() {
+                    return Ok(());
+                }
+                let scope = groups.groups[group].scope;
+                let ask = self.ask.of(Resource { owner, scope }, cx);
+                question(limiter, &ask).map_err(|denial| ask.blocked(denial))
+            },
+        )
     }
 
     #[inline]
@@ -267,16 +294,17 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
         self,
         mut request: Req,
         cluster: &ClusterState<S, Req>,
+        snapshot: &Snapshot<S, Req>,
         call: &CallState,
     ) -> Sent<S::Future> {
-        let (provider, now) = (self.provider, self.in_flight.sent_at());
+        let (provider, now) = (self.provider, self.now);
         for edit in &cluster.hooks.edits {
             let deadline = call.attempt_deadline(now);
             let attempt = Attempt {
                 number: call.number,
                 provider,
                 elapsed: now.since(call.began),
-                time_left: (deadline != crate::Time::NEVER).then(|| deadline.since(now)),
+                time_left: (deadline != Time::NEVER).then(|| deadline.since(now)),
             };
             edit(&mut request, &attempt);
         }
@@ -285,11 +313,13 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
             "picked",
             provider = provider.name(),
             attempt = call.number,
-            in_flight = provider.in_flight() - 1
+            in_flight = provider.in_flight()
         );
+        provider.state.on_sent();
+        let paid = (self.grant, self.cost);
         Sent {
             response: self.service.call(request),
-            in_flight: self.in_flight,
+            in_flight: InFlight::new(&provider.state, self.kind, paid, now, snapshot.is_timed),
             provider: provider.id,
         }
     }

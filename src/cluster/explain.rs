@@ -6,7 +6,8 @@ use super::dispatch::Dispatch;
 use super::service::Cluster;
 use super::state::CallState;
 use crate::discovery::Snapshot;
-use crate::policy::{LimitGroups, Parallel};
+use crate::limit::Demand;
+use crate::policy::{LimitGroups, LimitKind, Matches, Parallel};
 use crate::provider::ProviderService;
 use crate::queue::AdmitContext;
 use crate::route::{self, Chain, Explanation};
@@ -16,11 +17,14 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
     /// or drop each provider. Nothing is sent.
     pub fn explain(&self, request: &Req) -> Explanation {
         let snapshot = self.state.snapshot.load();
-        let policy = snapshot.policy.resolve(request);
-        let demand = policy.demand(&snapshot.policy.keys, request);
-        let limits = |of: &LimitGroups, groups: &[usize]| {
-            let quotas = groups.iter().flat_map(|&group| &of.groups[group].quotas);
-            let quotas: Vec<_> = quotas.collect();
+        let mut matches = Matches::new();
+        let policy = snapshot.policy.resolve(request, &mut matches);
+        let mut demand = Demand::new();
+        policy.read_demand(request, &mut demand);
+        let limits = |kind, of: &LimitGroups| {
+            let mut quotas = Vec::new();
+            let list = |group: usize| Ok::<_, ()>(quotas.extend(of.groups[group].quotas.clone()));
+            policy.try_groups(kind, list).ok();
             or_none(Some(quotas).filter(|quotas| !quotas.is_empty()))
         };
         let (hedge, fork) = match policy.parallel() {
@@ -42,11 +46,11 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
             ),
             (
                 "limit_each",
-                limits(&snapshot.policy.limit_each, &policy.limit_each()),
+                limits(LimitKind::Each, &snapshot.policy.limit_each),
             ),
             (
                 "limit_all",
-                limits(&snapshot.policy.limit_all, &policy.limit_all()),
+                limits(LimitKind::All, &snapshot.policy.limit_all),
             ),
             ("cost", demand.cost.to_string()),
             ("priority", demand.priority.to_string()),
@@ -68,10 +72,22 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
         request: &Req,
         run: impl FnOnce(&Chain<Req>, route::Context<'_>) -> T,
     ) -> T {
-        let (context, policy) = (&self.state.context, snapshot.policy.resolve(request));
+        let (context, mut matches) = (&self.state.context, Matches::new());
+        let policy = snapshot.policy.resolve(request, &mut matches);
         let call = CallState::new(context.clock.now());
         let cx = AdmitContext::newcomer(&context.queue, call.began);
-        Dispatch::new(&self.state, snapshot, &policy, request, &call, &cx).route(run)
+        let mut demand = Demand::new();
+        policy.read_demand(request, &mut demand);
+        let dispatch = Dispatch {
+            cluster: &self.state,
+            snapshot,
+            request,
+            call: &call,
+            cx: &cx,
+            policy: &policy,
+            ask: &demand.ask_at(cx.now),
+        };
+        dispatch.route(run)
     }
 }
 

@@ -14,7 +14,7 @@ use super::retry::RetryState;
 use super::state::{Blocked, CallState, ClusterState};
 use crate::error::Error;
 use crate::health::RetryBudget;
-use crate::policy::CallOptions;
+use crate::policy::{CallOptions, Matches};
 use crate::provider::{InFlight, ProviderService};
 use crate::report::Outcome;
 use crate::sync::contain;
@@ -54,8 +54,11 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
         completion: C,
     ) -> Self {
         let (now, snapshot) = (cluster.context.clock.now(), cluster.snapshot.load());
+        // Filled in place: returning it through `contain` would stall on the copy.
+        let mut attempts = Attempts::Supervised { call: None };
         let start = || {
-            let policy = snapshot.policy.resolve(&request);
+            let mut matches = Matches::new();
+            let policy = snapshot.policy.resolve(&request, &mut matches);
             let timeout = options.timeout.unwrap_or_else(|| policy.timeout());
             let own_timeouts = cluster.hooks.timeouts.iter().filter_map(|of| of(&request));
             let mut call = CallState::new(now);
@@ -67,7 +70,8 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
             if call.deadline <= now {
                 let error = Some(Error::TimedOut);
                 let attempt = AttemptFuture::Refused { error };
-                return Attempts::One { attempt };
+                attempts = Attempts::One { attempt };
+                return;
             }
             let mut retry = None;
             if policy.has_failover() && only.is_none() {
@@ -76,7 +80,8 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
             }
             let attempt = AttemptFuture::start(cluster, &snapshot, &policy, request, &call, now);
             if retry.is_none() && call.attempt_deadline(now) == Time::NEVER {
-                return Attempts::One { attempt };
+                attempts = Attempts::One { attempt };
+                return;
             }
             let call = Some(Box::pin(Supervisor {
                 first: Some(attempt),
@@ -89,11 +94,13 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
                 retry,
                 failure: None,
             }));
-            Attempts::Supervised { call }
+            attempts = Attempts::Supervised { call };
         };
-        let attempts = contain(start).unwrap_or_else(|| Attempts::One {
-            attempt: AttemptFuture::refused(Blocked::for_good(Error::Panicked), cluster, now),
-        });
+        if contain(start).is_none() {
+            let attempt = AttemptFuture::refused(Blocked::for_good(Error::Panicked), cluster, now);
+            attempts = Attempts::One { attempt };
+        }
+        drop(snapshot);
         Self {
             attempts,
             completion,
@@ -107,26 +114,28 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
         cx: &mut Context<'_>,
     ) -> Poll<(Reply<S, Req, C>, Option<Outcome>)> {
         let this = self.project();
-        let last = match this.attempts.project() {
-            Kind::One { attempt } => ready!(attempt.poll(cx)),
+        let mut winner;
+        let (last, in_flight) = match this.attempts.project() {
+            Kind::One { mut attempt } => (ready!(attempt.as_mut().poll(cx)), attempt.in_flight()),
             Kind::Supervised { call } => {
-                let supervisor = call.as_mut().expect("polled after completion");
-                let last = ready!(supervisor.as_mut().poll(cx));
+                let (supervisor, last);
+                supervisor = call.as_mut().expect("polled after completion");
+                (last, winner) = ready!(supervisor.as_mut().poll(cx));
                 // This cancels any attempts that lost.
                 *call = None;
-                last
+                (last, Some(&mut winner))
             }
         };
-        let reply = match (last.result, last.in_flight) {
-            (Ok(response), Some(in_flight)) => Ok(this.completion.track(in_flight, response)),
-            (Ok(_), None) => unreachable!("a response comes with its guard"),
-            (Err(error), in_flight) => {
-                in_flight
-                    .into_iter()
-                    .for_each(|mut call| call.end_at_response());
-                Err(error)
+        let in_flight = in_flight.and_then(|guard| {
+            if last.result.is_err() || !C::STREAMS {
+                guard.as_mut()?.end_at_response();
             }
-        };
+            guard.take()
+        });
+        let reply = last.result.map(|response| {
+            let in_flight = in_flight.expect("a response comes with its guard");
+            this.completion.track(in_flight, response)
+        });
         Poll::Ready((reply, last.outcome))
     }
 }
@@ -148,6 +157,9 @@ impl<S: ProviderService<Req>, Req, C> fmt::Debug for ResponseFuture<S, Req, C> {
     }
 }
 
+/// An attempt that has ended, with its guard.
+type Ended<S, Req> = (AttemptResult<S, Req>, Option<InFlight>);
+
 pin_project! {
     /// A call that has a deadline or may have further attempts. One timer serves all of them.
     #[project = Supervising]
@@ -165,12 +177,12 @@ pin_project! {
         call: CallState,
         retry: Option<RetryState<S, Req>>,
         // What the caller gets if no attempt does better.
-        failure: Option<AttemptResult<S, Req>>,
+        failure: Option<Ended<S, Req>>,
     }
 }
 
 impl<S: ProviderService<Req>, Req> Future for Supervisor<S, Req> {
-    type Output = AttemptResult<S, Req>;
+    type Output = Ended<S, Req>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
@@ -191,7 +203,9 @@ impl<S: ProviderService<Req>, Req> Future for Supervisor<S, Req> {
             }
             let Some(next) = next else {
                 let failure = this.failure.take();
-                return Poll::Ready(failure.unwrap_or(AttemptResult::unsent(Error::TimedOut)));
+                return Poll::Ready(
+                    failure.unwrap_or((AttemptResult::unsent(Error::TimedOut), None)),
+                );
             };
             if next == Time::NEVER {
                 return Poll::Pending;
@@ -214,7 +228,7 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
         &mut self,
         index: usize,
         cx: &mut Context<'_>,
-    ) -> Option<Result<AttemptResult<S, Req>, Time>> {
+    ) -> Option<Result<Ended<S, Req>, Time>> {
         let mut place = match index.checked_sub(1) {
             Some(index) => self.later[index].0.as_mut(),
             None => self.first.as_mut(),
@@ -235,21 +249,20 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
             Poll::Pending => {
                 // A provider that was left less than half of the call's time is not at fault.
                 let had_time = |sent: Time| deadline.since(sent) >= sent.since(call.began);
-                attempt.time_out(deadline < call.deadline || sent.is_some_and(had_time))
+                attempt
+                    .as_mut()
+                    .time_out(deadline < call.deadline || sent.is_some_and(had_time))
             }
         };
+        let in_flight = attempt.in_flight().and_then(Option::take);
         place.set(None);
-        Some(Ok(ended))
+        Some(Ok((ended, in_flight)))
     }
 
     /// Returns the result if it answers the call. Otherwise keeps it, and retries if that is allowed.
     #[inline]
-    fn on_attempt_end(
-        &mut self,
-        index: usize,
-        mut ended: AttemptResult<S, Req>,
-    ) -> Option<AttemptResult<S, Req>> {
-        match (ended.outcome, &mut *self.retry) {
+    fn on_attempt_end(&mut self, index: usize, mut ended: Ended<S, Req>) -> Option<Ended<S, Req>> {
+        match (ended.0.outcome, &mut *self.retry) {
             (_, None) => return Some(ended),
             (Some(outcome), Some(retry)) if !outcome.is_failure() => {
                 retry.on_answer(self.call);
@@ -258,10 +271,7 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
             (Some(outcome), Some(retry)) => {
                 if retry.allows_retry(outcome, self.call) {
                     // The provider hears of its failure before the next pick, not when the call ends.
-                    ended
-                        .in_flight
-                        .iter_mut()
-                        .for_each(InFlight::end_at_response);
+                    ended.1.iter_mut().for_each(InFlight::end_at_response);
                     self.start_attempt(true);
                 }
             }
@@ -269,7 +279,7 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
                 // It was never placed, so it costs no budget, and an earlier failure says more.
                 let budget = index.checked_sub(1).and_then(|at| self.later[at].1.take());
                 budget.inspect(RetryBudget::refund);
-                if self.failure.is_some() && !matches!(ended.result, Err(Error::TimedOut)) {
+                if self.failure.is_some() && !matches!(ended.0.result, Err(Error::TimedOut)) {
                     return None;
                 }
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::attempt::AttemptFuture;
 use super::state::{CallState, ClusterState};
 use crate::health::RetryBudget;
-use crate::policy::{CallOptions, Hedge, LatencyQuantile, Parallel, Resolved};
+use crate::policy::{CallOptions, Hedge, LatencyQuantile, Matches, Parallel, Resolved};
 use crate::provider::ProviderService;
 use crate::report::Outcome;
 use crate::sync::contain;
@@ -109,8 +109,10 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
             if is_retry { "retry" } else { "hedge or fork" },
         );
         let (now, snapshot) = (cluster.context.clock.now(), cluster.snapshot.load());
+        let in_time = now < call.deadline;
         let start = || {
-            let policy = (now < call.deadline).then(|| snapshot.policy.resolve(&self.spare))?;
+            let mut matches = Matches::new();
+            let policy = snapshot.policy.resolve(&self.spare, &mut matches);
             let request = policy.copy(&mut self.spare)?;
             let budget = match policy.parallel() {
                 _ if is_retry => policy.retry_budget(),
@@ -131,6 +133,6 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
             let attempt = AttemptFuture::start(cluster, &snapshot, &policy, request, call, now);
             Some((attempt, budget.cloned()))
         };
-        contain(start).flatten()
+        in_time.then(|| contain(start))??
     }
 }

@@ -44,7 +44,7 @@ pub(super) fn search<'a: 'r, 'r, S: ProviderService<Req>, Req>(
         return Err(Blocked::for_good(Error::NoRoute));
     }
     // Calls queue together if they could go to the same providers, under the same default limits.
-    let has_default_limits = dispatch.limit_each.first() == Some(&0);
+    let has_default_limits = dispatch.policy.has_default_limits();
     let set = (call.tried.iter().chain(&call.only))
         .fold(mix(subset.id(), has_default_limits.into()), |set, &id| {
             mix(set, id)
@@ -139,7 +139,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
                         None if is_narrowed => break,
                         pick => pick?,
                     };
-                    let ahead = dispatch.cx.cost_ahead(self.set, dispatch.demand.priority);
+                    let ahead = dispatch.cx.cost_ahead(self.set, dispatch.ask.priority);
                     if ahead > 0 && matches!(pick, Pick::Prefer(_)) {
                         return Some(Err(self.forecast(ahead, reach)));
                     }
@@ -302,8 +302,9 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
 
     /// Whether the call is like any other that finds nobody waiting.
     fn is_cacheable(&self) -> bool {
-        let Dispatch { cx, demand, .. } = self.dispatch;
-        cx.is_newcomer() && !cx.is_behind_others() && demand.is_default()
+        let Dispatch { cx, ask, .. } = self.dispatch;
+        let is_default = (ask.cost, ask.priority, ask.keys.len()) == (1, 0, 0);
+        is_default && cx.is_newcomer() && !cx.is_behind_others()
     }
 
     fn cached_refusal(&mut self) -> Option<Blocked> {
@@ -350,7 +351,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
     fn forecast(&self, ahead: u64, candidates: &Candidates<'_>) -> Blocked {
         let (dispatch, now) = (self.dispatch, self.dispatch.cx.now);
         let turn_behind = |index: usize, cost: u64| {
-            let ask = dispatch.demand.ask_at(now).behind(cost);
+            let ask = dispatch.ask.behind(cost);
             match (dispatch.snapshot.members[index].limiters.default)
                 .check(&ask)
                 .err()?
@@ -362,8 +363,8 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
             }
         };
         let turn = || {
-            let is_forecast = candidates.subset().len() <= MAX_FORECAST
-                && dispatch.limit_each.first() == Some(&0);
+            let is_forecast =
+                candidates.subset().len() <= MAX_FORECAST && dispatch.policy.has_default_limits();
             let rate = |index| {
                 let wait = turn_behind(index, MEASURING_COST)?.nanos_since(now).max(1);
                 Some((index, 1.0 / wait as f64))

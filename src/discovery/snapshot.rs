@@ -104,6 +104,11 @@ impl<S, Req> Snapshot<S, Req> {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_cluster_limits(&self) -> bool {
+        !matches!(&self.limiters[..], [only] if only.is_empty())
+    }
+
     /// Where in the fleet the provider with this id is.
     pub(crate) fn index_of(&self, id: u64) -> Option<u32> {
         self.indexes.get(&id).copied()

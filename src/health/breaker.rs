@@ -210,7 +210,7 @@ impl CircuitBreaker {
         clock: &Clock,
     ) -> Option<Transition> {
         let failed = report.is_failure();
-        let slow = (breaker.slow_after()).is_some_and(|threshold| report.first_byte > threshold);
+        let slow = (breaker.slow_after()).is_some_and(|threshold| report.first_byte() > threshold);
         let succeeded = report.outcome == Some(Outcome::Success);
         match kind {
             CallKind::Ordinary => {

@@ -110,7 +110,7 @@ impl OutlierDetector {
     ) -> Option<HealthEvent> {
         let changes_nothing = kind == CallKind::Ordinary
             && report.outcome == Some(Outcome::Success)
-            && nanos(report.first_byte) <= self.slow_after.load(Relaxed)
+            && report.first_byte_nanos <= self.slow_after.load(Relaxed)
             && circuit.has_only_successes();
         match changes_nothing {
             true => None,

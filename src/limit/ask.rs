@@ -105,8 +105,8 @@ impl<'a> Ask<'a> {
 
     /// Says which limit is being asked, and where the call stands in that limit's queue.
     #[inline]
-    pub(super) fn of(mut self, resource: Resource, cx: &'a AdmitContext<'a>) -> Self {
-        self.resource = resource;
+    pub(crate) fn of(mut self, resource: Resource, cx: &'a AdmitContext<'a>) -> Self {
+        (self.now, self.resource) = (cx.date, resource);
         self.waker = cx.wakeup(resource);
         self.queue = cx.is_behind_others().then_some(cx);
         self

@@ -60,27 +60,21 @@ impl<'a> Demand<'a> {
         self
     }
 
-    /// Reads a request with the user's functions.
+    /// Fills in a new demand from a request, with the user's functions.
     #[inline]
-    pub(crate) fn of<Req>(
+    pub(crate) fn read<Req>(
+        &mut self,
         request: &'a Req,
         cost: Option<&RequestFn<Req, u32>>,
         priority: Option<&RequestFn<Req, u8>>,
         keys: &'a LimitKeys<Req>,
-    ) -> Self {
-        let mut demand = Self::new()
-            .cost(cost.map_or(1, |cost| cost(request)))
-            .priority(priority.map_or(0, |rank| rank(request)));
+    ) {
+        self.cost = cost.map_or(1, |cost| cost(request));
+        self.priority = priority.map_or(0, |rank| rank(request));
         for key in &keys.readers {
-            demand.keys.push(key(request));
+            self.keys.push(key(request));
         }
-        demand.key_names = &keys.names;
-        demand
-    }
-
-    /// Whether it is the same as [`new`](Self::new).
-    pub(crate) fn is_default(&self) -> bool {
-        (self.cost, self.priority, self.keys.len()) == (1, 0, 0)
+        self.key_names = &keys.names;
     }
 
     /// The question for the limiter of `resource`.

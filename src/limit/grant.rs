@@ -27,13 +27,13 @@ impl Grant {
         Self(Some((resource, cost)))
     }
 
-    /// One grant that holds what both do.
+    /// Makes this grant also hold what `other` does, for a limiter that asks several others.
     #[inline]
-    pub fn and(self, other: Self) -> Self {
+    pub fn merge(&mut self, other: Self) {
         match (self.holds(), other.holds()) {
-            (_, false) => self,
-            (false, true) => other,
-            (true, true) => Self::holding(Arc::new(Pair([self, other])), 0),
+            (_, false) => {}
+            (false, true) => *self = other,
+            (true, true) => *self = Self::holding(Arc::new(Pair([std::mem::take(self), other])), 0),
         }
     }
 

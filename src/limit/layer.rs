@@ -166,9 +166,10 @@ impl<S: Service<Req> + Clone, Q: Quota, Req> Service<Req> for LimitService<S, Q,
     fn call(&mut self, request: Req) -> Self::Future {
         let LimitLayer { throttle, reader } = &self.layer;
         let (admitted, cost) = {
-            let demand = reader.as_ref().map_or(Demand::new(), |of| {
-                Demand::of(&request, of.cost.as_ref(), of.priority.as_ref(), &of.keys)
-            });
+            let mut demand = Demand::new();
+            if let Some(of) = reader {
+                demand.read(&request, of.cost.as_ref(), of.priority.as_ref(), &of.keys);
+            }
             (throttle.admit(&demand), demand.cost)
         };
         match admitted {

@@ -4,13 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
 use super::call::CallPolicy;
 use super::layers::Layers;
 use super::limits::LimitGroups;
 use super::method::MethodTable;
-use super::resolved::{Resolved, Rule};
+use super::resolved::{Matches, Resolved, Rule};
 use super::rules::Rules;
 use crate::balance::{LatencyAware, LoadBalance};
 use crate::error::{ConfigError, ensure};
@@ -60,8 +58,10 @@ impl<Req: 'static> Policy<Req> {
         let mut overrides = Vec::new();
         for (label, settings) in rules.overrides() {
             let mut rule = Rule::start(&label, settings, earlier.get(&*label).copied());
-            rule.limit_each = limit_each.add(&settings.limit_each);
-            rule.limit_all = limit_all.add(&settings.limit_all);
+            rule.groups = [
+                limit_each.add(&settings.limit_each),
+                limit_all.add(&settings.limit_all),
+            ];
             rule.strategy = (settings.balance.as_ref()).map(|own| index_in(&mut strategies, own));
             ensure!(
                 strategies.len() <= MAX_STRATEGIES,
@@ -128,18 +128,29 @@ impl<Req: 'static> Policy<Req> {
 }
 
 impl<Req> Policy<Req> {
-    /// The rules that apply to `request`.
+    /// The rules that apply to `request`. `found` must be empty.
     #[inline]
-    pub(crate) fn resolve(&self, request: &Req) -> Resolved<'_, Req> {
-        let mut overrides = SmallVec::new();
+    pub(crate) fn resolve<'a, 'f>(
+        &'a self,
+        request: &Req,
+        found: &'f mut Matches<'a, Req>,
+    ) -> Resolved<'f, Req> {
         if !self.overrides.is_empty() {
-            (self.methods).matches(request, |index| overrides.push(&self.overrides[index]));
-            let tested = self.overrides.iter().rev().zip(self.tests.iter().rev());
-            overrides.extend(tested.filter_map(|(rule, test)| test(request).then_some(rule)));
+            self.find_overrides(request, found);
         }
         Resolved {
             defaults: &self.defaults,
-            overrides,
+            keys: &self.keys,
+            overrides: found,
+        }
+    }
+
+    fn find_overrides<'a>(&'a self, request: &Req, found: &mut Matches<'a, Req>) {
+        (self.methods).matches(request, |index| found.push(&self.overrides[index]));
+        for (rule, test) in self.overrides.iter().rev().zip(self.tests.iter().rev()) {
+            if test(request) {
+                found.push(rule);
+            }
         }
     }
 
@@ -158,8 +169,7 @@ impl<Req> Rule<Req> {
             label: Arc::clone(label),
             settings: settings.clone(),
             strategy: None,
-            limit_each: Vec::new(),
-            limit_all: Vec::new(),
+            groups: Default::default(),
             retry_budget: retries.map(|own| budget(own, running.map(|rule| &rule.retry_budget))),
             hedge_budget: hedge
                 .map(|own| budget(own.budget, running.map(|rule| &rule.hedge_budget))),

@@ -17,6 +17,15 @@ const MAX_GROUPS: usize = 1024;
 /// The labels of the overrides that share a limit. It is empty for a default limit.
 type Owners = Arc<[Arc<str>]>;
 
+/// Whose a limit is.
+#[derive(Clone, Copy)]
+pub(crate) enum LimitKind {
+    /// Each provider's.
+    Each,
+    /// The whole cluster's.
+    All,
+}
+
 /// A limit, and the calls that it was given for.
 #[derive(Clone, PartialEq)]
 pub(crate) struct OwnedQuota {

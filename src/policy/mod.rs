@@ -22,10 +22,10 @@ pub use self::failover::Failover;
 pub use self::hedge::Hedge;
 pub(crate) use self::hedge::LatencyQuantile;
 pub(crate) use self::layers::Layers;
-pub(crate) use self::limits::{LimitGroups, Predecessor};
+pub(crate) use self::limits::{LimitGroups, LimitKind, Predecessor};
 #[cfg(feature = "config")]
 pub(crate) use self::method::MethodPattern;
 pub use self::options::CallOptions;
-pub(crate) use self::resolved::{Parallel, Resolved};
+pub(crate) use self::resolved::{Matches, Parallel, Resolved};
 pub use self::rules::Rules;
 pub(crate) use self::setters::{call_setters, rule_setters};

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::call::CallPolicy;
 use super::hedge::{Hedge, LatencyQuantile};
+use super::limits::LimitKind;
 use crate::health::RetryBudget;
 use crate::limit::{Demand, LimitKeys};
 use crate::queue::Bounds;
@@ -17,21 +18,32 @@ const DEFAULT_RETRIES: u32 = 2;
 pub(crate) struct Rule<Req> {
     pub(super) label: Arc<str>,
     pub(super) settings: CallPolicy<Req>,
-    /// Indexes into the policy's strategies and groups of limits.
+    /// An index into the policy's strategies.
     pub(super) strategy: Option<usize>,
-    pub(super) limit_each: Vec<usize>,
-    pub(super) limit_all: Vec<usize>,
+    /// An override's indexes into the policy's groups of limits, by [`LimitKind`].
+    pub(super) groups: [Vec<usize>; 2],
     pub(super) retry_budget: Option<RetryBudget>,
     pub(super) hedge_budget: Option<RetryBudget>,
     /// Of the calls for which this is the most specific rule, since methods differ in latency.
     pub(super) latency: Arc<LatencyQuantile>,
 }
 
+impl<Req> Rule<Req> {
+    #[inline]
+    fn lifts_limits(&self) -> bool {
+        self.settings.lifts_limits == Some(true)
+    }
+}
+
+/// Room for the overrides that one call matches.
+pub(crate) type Matches<'a, Req> = SmallVec<[&'a Rule<Req>; 4]>;
+
 /// The rules that apply to one call.
 pub(crate) struct Resolved<'a, Req> {
     pub(super) defaults: &'a Rule<Req>,
+    pub(super) keys: &'a LimitKeys<Req>,
     /// The most specific last.
-    pub(super) overrides: SmallVec<[&'a Rule<Req>; 4]>,
+    pub(super) overrides: &'a [&'a Rule<Req>],
 }
 
 /// Attempts that go alongside the first.
@@ -68,37 +80,53 @@ impl<'a, Req> Resolved<'a, Req> {
     }
 
     #[inline]
-    pub(crate) fn demand<'r>(&self, keys: &'r LimitKeys<Req>, request: &'r Req) -> Demand<'r> {
+    pub(crate) fn read_demand<'r>(&self, request: &'r Req, demand: &mut Demand<'r>)
+    where
+        'a: 'r,
+    {
         let cost = self.find(|rule| rule.settings.cost.as_ref());
         let priority = self.find(|rule| rule.settings.priority.as_ref());
-        Demand::of(request, cost, priority, keys)
+        demand.read(request, cost, priority, self.keys);
     }
 
-    /// The groups of `limit_each` that the call must pass.
+    /// Whether the default limits apply to the call.
     #[inline]
-    pub(crate) fn limit_each(&self) -> SmallVec<[usize; 2]> {
-        self.groups(|rule| &rule.limit_each)
+    pub(crate) fn has_default_limits(&self) -> bool {
+        !self.overrides.iter().any(|rule| rule.lifts_limits())
     }
 
-    /// The groups of `limit_all` that the call must pass.
-    #[inline]
-    pub(crate) fn limit_all(&self) -> SmallVec<[usize; 2]> {
-        self.groups(|rule| &rule.limit_all)
+    /// Visits each group of limits of one kind that the call must pass, until one fails.
+    #[inline(always)]
+    pub(crate) fn try_groups<E>(
+        &self,
+        kind: LimitKind,
+        mut visit: impl FnMut(usize) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match self.overrides {
+            [] => visit(0),
+            _ => self.try_overridden_groups(kind, &mut visit),
+        }
     }
 
-    #[inline]
-    fn groups(&self, of: impl Fn(&Rule<Req>) -> &[usize]) -> SmallVec<[usize; 2]> {
-        let mut groups = SmallVec::from_slice(&[0]);
-        for rule in &self.overrides {
-            if rule.settings.lifts_limits == Some(true) {
-                groups.clear();
-            }
-            // A call can match two patterns of one override.
-            for &group in of(rule) {
-                groups.extend((!groups.contains(&group)).then_some(group));
+    fn try_overridden_groups<E>(
+        &self,
+        kind: LimitKind,
+        visit: &mut dyn FnMut(usize) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let lifted = self.overrides.iter().rposition(|rule| rule.lifts_limits());
+        if lifted.is_none() {
+            visit(0)?;
+        }
+        let rules = &self.overrides[lifted.unwrap_or(0)..];
+        for (place, rule) in rules.iter().enumerate() {
+            for group in &rule.groups[kind as usize] {
+                // A call can match two patterns of one override.
+                if !(rules[..place].iter()).any(|seen| seen.groups[kind as usize].contains(group)) {
+                    visit(*group)?;
+                }
             }
         }
-        groups
+        Ok(())
     }
 
     /// Whether the call can have further attempts at all.

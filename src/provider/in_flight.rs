@@ -26,15 +26,15 @@ pub struct InFlight {
 }
 
 impl InFlight {
+    /// The guard of an attempt that has been [counted](State::on_sent).
     #[inline]
-    pub(crate) fn begin(
+    pub(crate) fn new(
         state: &Arc<State>,
         kind: CallKind,
         (grant, cost): (Grant, u32),
         now: Time,
         is_timed: bool,
     ) -> Self {
-        state.on_sent();
         Self {
             state: Arc::clone(state),
             is_timed: is_timed || grant.holds(),
@@ -100,8 +100,8 @@ impl InFlight {
     fn report(&self, ended: Time) -> CallReport {
         CallReport {
             outcome: self.outcome,
-            first_byte: self.answered.min(ended).since(self.sent),
-            total: ended.since(self.sent),
+            first_byte_nanos: self.answered.min(ended).nanos_since(self.sent),
+            total_nanos: ended.nanos_since(self.sent),
             cost: self.cost,
         }
     }

@@ -125,7 +125,9 @@ impl Meter {
                 recent.extend(hdrhistogram::Histogram::new(2).map(|histogram| (span, histogram)));
             }
             if let Some((_, histogram)) = recent.last_mut() {
-                histogram.record(report.first_byte.as_micros() as u64).ok();
+                histogram
+                    .record(report.first_byte().as_micros() as u64)
+                    .ok();
             }
         }
     }
@@ -187,7 +189,7 @@ impl Series {
                 self.in_flight.decrement(1);
                 self.failed.increment(report.is_failure().into());
                 if report.outcome.is_some() {
-                    self.latency.record(report.first_byte);
+                    self.latency.record(report.first_byte());
                 }
             }
             Reading::PassedOver => self.passed_over.increment(1),

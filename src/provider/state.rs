@@ -148,7 +148,7 @@ impl State {
 
     /// Counts an attempt. The caller holds the service's lock, so a plain store will do.
     #[inline]
-    pub(super) fn on_sent(&self) {
+    pub(crate) fn on_sent(&self) {
         self.sent.store(self.sent.load(Relaxed) + 1, Relaxed);
         self.measure(Reading::Sent);
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::report::{CallReport, Outcome};
-use crate::time::{Time, nanos};
+use crate::time::Time;
 
 /// The age at which a history has faded away.
 const FADED_NANOS: f32 = 60e9;
@@ -102,7 +102,7 @@ impl Stats {
     /// Adds a call. One that did not succeed says only that a reply takes at least that long.
     #[inline]
     pub(super) fn on_report(&self, typical: &FleetLatency, report: &CallReport, now: Time) {
-        let (kept, nanos) = (self.kept(now), nanos(report.first_byte) as f32);
+        let (kept, nanos) = (self.kept(now), report.first_byte_nanos as f32);
         let succeeded = report.outcome == Some(Outcome::Success);
         let (mut samples, average) = (self.samples.get() * kept, self.average.get());
         if succeeded || nanos > average.max(typical.nanos()) {

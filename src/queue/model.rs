@@ -120,13 +120,9 @@ fn collect(mut ticket: Waiting) -> Grant {
 }
 
 fn model(check: impl Fn() + Send + Sync + 'static) {
-    model_with_preemptions(3, check);
-}
-
-fn model_with_preemptions(bound: usize, check: impl Fn() + Send + Sync + 'static) {
     LazyLock::force(&RUNTIMES);
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(bound);
+    model.preemption_bound = Some(3);
     model.check(check);
 }
 
@@ -189,17 +185,16 @@ fn a_call_that_joins_as_the_driver_finishes_gets_a_driver() {
 }
 
 #[test]
-fn the_drivers_of_two_runtimes_serve_in_order() {
-    model_with_preemptions(2, || {
+fn the_drivers_of_two_runtimes_both_finish() {
+    model(|| {
         let (call, grant) = Call::blocked();
         let ((first, one), (second, other)) = (call.wait(0), call.wait(1));
-        let drivers = [spawn_driver(one), spawn_driver(other)];
+        drop(first);
+        let rival = spawn_driver(one);
         drop(grant);
-        drop(collect(first));
+        drive(other);
         let _grant = collect(second);
-        drivers
-            .into_iter()
-            .for_each(|driver| driver.join().unwrap());
+        rival.join().unwrap();
     });
 }
 

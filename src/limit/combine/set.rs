@@ -132,7 +132,7 @@ fn acquire_all(parts: &[Running], ask: &Ask<'_>) -> Result<Grant, Denial> {
     let mut grant = Grant::default();
     for (taken, part) in parts.iter().enumerate() {
         let undo = |_: &_| (parts[..taken].iter()).for_each(|part| part.limiter.undo(ask, ask.now));
-        grant = grant.and(part.acquire(ask).inspect_err(undo)?);
+        grant.merge(part.acquire(ask).inspect_err(undo)?);
     }
     Ok(grant)
 }

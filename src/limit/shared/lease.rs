@@ -4,7 +4,7 @@
 //! next is fetched when half is gone, so a steady caller never waits for the network.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -13,7 +13,7 @@ use super::quota::{Outage, Settings};
 use super::terms::HORIZON;
 use crate::limit::algorithm::Departure;
 use crate::limit::{Algorithm, Ask, LimitStatus, Signal, TokenBucket, Wait};
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 use crate::time::Time;
 
 /// How long a leased permit is good. An idle or dead client strands no more than this.

@@ -2,9 +2,9 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout, timeout_at};
 
 use super::backend::{Backend, Link};
 use super::lease::LeaseRequest;
-use crate::sync::Lock;
+use crate::sync::{Lock, Mutex};
 use crate::trace::event;
 
 const MAX_BATCH: usize = 256;
