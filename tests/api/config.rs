@@ -61,11 +61,11 @@ const JSON: &str = r#"{
   "routes": {"tags": {"key": "header:tag"}, "conditions": ["method = drop => false", "=> zone = east"]}
 }"#;
 
-fn toml(text: &str) -> Config {
+pub fn toml(text: &str) -> Config {
     Config::parse(text, Format::Toml).unwrap()
 }
 
-fn start(config: Config, fleet: &[Node]) -> (Cluster, Reloader<Link, Job>) {
+pub fn start(config: Config, fleet: &[Node]) -> (Cluster, Reloader<Link, Job>) {
     let fleet = fleet.to_vec();
     let connect = move |provider: &Description| {
         fleet

@@ -12,7 +12,7 @@ use tower_cluster::limit::{
     AnyQuota, Concurrency, Demand, FixedWindow, LeakyBucket, Quota, SlidingWindow, Throttle,
     TokenBucket, WarmUp,
 };
-use tower_cluster::{Builder, Cluster, Description};
+use tower_cluster::{Builder, CallPolicy, Cluster, Description, Failover};
 
 use crate::rig::{ms, secs};
 
@@ -158,4 +158,16 @@ fn providers_that_come_and_go_leave_no_memory_behind() {
     };
     let (first, later) = (churn(500), churn(3000));
     assert!(later < first / 4, "{first} bytes, then {later}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_with_a_timeout_failover_and_overrides_allocates_once() {
+    let patient = || CallPolicy::new().timeout(secs(9));
+    let cluster = Cluster::builder()
+        .timeout(secs(1))
+        .failover(Failover::new().repeatable(|_| true))
+        .for_requests("even", |key| key % 2 == 0, patient())
+        .for_requests("any", |_| true, patient().limit_all(Concurrency::new(9)))
+        .list(echoes(10, |_, plain| plain));
+    assert_eq!(allocations(cluster.unwrap()), 1000);
 }

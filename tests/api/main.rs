@@ -7,17 +7,23 @@ mod config;
 mod contract;
 mod discovery;
 mod dispatch;
+mod extending;
 mod failover;
 mod footprint;
 mod hashing;
 mod health;
+mod isolation;
 mod keyed;
 mod limiters;
 #[cfg(all(feature = "histogram", feature = "metrics", feature = "tracing"))]
 mod observing;
+mod overrides;
 mod queue;
+#[cfg(feature = "config")]
+mod reloads;
 mod rig;
 mod routing;
 mod settings;
 mod threads;
+mod updates;
 mod waiting;

@@ -1,9 +1,11 @@
 //! A queue's books as waiters come, go and move.
 
+use futures_util::FutureExt;
 use tokio::time::sleep;
 use tower_cluster::Refusal;
 use tower_cluster::balance::Ring;
 use tower_cluster::limit::{Demand, LeakyBucket, Quota, Throttle, TokenBucket};
+use tower_cluster::route::{Invocation, Tags};
 
 use crate::rig::*;
 
@@ -86,4 +88,26 @@ async fn a_waiter_that_comes_to_wait_for_something_else_lets_those_behind_it_by(
         .unwrap();
     let _hot = [(); 2].map(|()| call(&cluster, keyed("hot")));
     assert_eq!(timed(call(&cluster, keyed(cold))).await.1, ms(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_costly_waiter_saves_up_against_other_routes_and_slows_no_other_key() {
+    let [a, b] = nodes();
+    let cluster = builder()
+        .route(Tags::new(|job: &Job| job.attachment("tag").into()))
+        .limit_all(TokenBucket::per_second(100).burst(10).per_key())
+        .list([a.entry(), b.described(|d| d.tag("b"))])
+        .unwrap();
+    let costing = |cost: u32| Job {
+        extra_cost: cost - 1,
+        ..job()
+    };
+    call(&cluster, costing(10)).await.unwrap();
+    let costly = timed(call(&cluster, costing(10)));
+    assert!(call(&cluster, keyed("other")).now_or_never().is_some());
+    let rivals = open_loop(&cluster, ms(5), vec![with("tag", "b"); 30]);
+    assert_eq!(
+        tokio::join!(costly, rivals).0,
+        (Ok("a".to_owned()), ms(100))
+    );
 }

@@ -44,6 +44,10 @@ pub struct Job {
 /// A job's key serves as its first argument.
 impl Invocation for Job {
     fn method(&self) -> &str {
+        self.method.rsplit('/').next().unwrap()
+    }
+
+    fn full_name(&self) -> &str {
         self.method
     }
 

@@ -5,8 +5,10 @@ use std::process::Command;
 
 use http::{Request, Response};
 use hyper::body::Incoming;
-use tower_cluster::Cluster;
+use tower_cluster::balance::RoundRobin;
+use tower_cluster::config::Config;
 use tower_cluster::transport::{Dns, Tls, Transport};
+use tower_cluster::{Cluster, Description};
 
 use crate::certificate::issue;
 use crate::process::{Process, eventually, free_address};
@@ -186,5 +188,49 @@ async fn a_malformed_name_is_an_error() {
                 .contains("name"),
             "{name}"
         );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs dnsmasq"]
+async fn dns_serves_any_service() {
+    let server = free_address();
+    let _dns = dnsmasq(server, hosts(2));
+    let resolver = Dns::new("svc.test:7").server(server).resolver().unwrap();
+    let connect = |provider: &Description| {
+        let name = provider.name().to_owned();
+        tower::service_fn(move |()| std::future::ready(Ok::<_, std::io::Error>(name.clone())))
+    };
+    let builder = Cluster::builder().balance(RoundRobin::new());
+    let cluster = builder
+        .max_wait(ms(10_000))
+        .resolve(resolver, connect)
+        .unwrap();
+    for expected in ["127.0.0.1:7", "127.0.0.2:7"] {
+        assert_eq!(cluster.send(()).await.unwrap(), expected);
+    }
+}
+
+/// `localhost` is answered with no query, so this asks no server.
+#[tokio::test]
+async fn a_reload_changes_the_dns_name() {
+    let (a, b) = (Server::saying("a").await, Server::saying("b").await);
+    let (folder, port) = (tempfile::tempdir().unwrap(), |server: &Server| {
+        server.address.port()
+    });
+    let path = folder.path().join("cluster.toml");
+    let write = |text: String| std::fs::write(&path, text).unwrap();
+    write(format!("dns = 'localhost:{}'", port(&a)));
+    let transport = Transport::config(Config::load(&path).unwrap());
+    let client = Cluster::builder().http(transport).unwrap();
+    let steps = [
+        (format!("dns = 'localhost:{}'", port(&a)), "a"),
+        (format!("dns = 'localhost:{}'", port(&b)), "b"),
+        (format!("providers = ['{}']", a.address), "a"),
+    ];
+    for (text, name) in steps {
+        write(text);
+        let is_followed = async || get(&client).await.is_ok_and(|reply| reply == name);
+        eventually("the new name is followed", is_followed).await;
     }
 }

@@ -15,7 +15,7 @@ use tonic_health::pb::health_client::HealthClient;
 use tonic_health::server::{HealthReporter, health_reporter};
 use tower_cluster::limit::{LimitLayer, Throttle, TokenBucket};
 use tower_cluster::transport::{GrpcClient, Transport};
-use tower_cluster::{Cluster, Failover, ProviderState};
+use tower_cluster::{CallOptions, CallPolicy, Cluster, Failover, ProviderState};
 
 use crate::process::{eventually, free_address};
 use crate::server::*;
@@ -213,4 +213,32 @@ async fn grpc_health_takes_a_provider_out_and_a_stream_outlives_the_timeout() {
         .await;
     }
     assert_eq!(client.cluster().status().providers[0].in_flight, 1);
+}
+
+#[tokio::test]
+async fn a_method_and_one_call_have_their_own_timeouts() {
+    let slow = Server::new(async |_| {
+        tokio::time::sleep(ms(200)).await;
+        failing_with(Code::NotFound, false)
+    })
+    .await;
+    for pattern in [
+        "Check",
+        "/grpc.health.v1.Health/Check",
+        "grpc.health.v1.Health/C*",
+    ] {
+        let client = in_rotation()
+            .for_methods([pattern], CallPolicy::new().timeout(ms(20)))
+            .grpc(to(&[&slow]))
+            .unwrap();
+        until_ready(&client, 1).await;
+        assert_eq!(check(&client).await, Code::DeadlineExceeded);
+
+        let (mut generated, plain) = (HealthClient::new(client), HealthCheckRequest::default);
+        let other_method = generated.watch(plain()).await.unwrap_err();
+        let mut patient = tonic::Request::new(plain());
+        (patient.extensions_mut()).insert(CallOptions::new().timeout(None));
+        let patient = generated.check(patient).await.unwrap_err();
+        assert_eq!([other_method.code(), patient.code()], [Code::NotFound; 2]);
+    }
 }

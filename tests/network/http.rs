@@ -18,8 +18,8 @@ use tower_cluster::balance::ConsistentHash;
 use tower_cluster::config::Config;
 use tower_cluster::health::Budget;
 use tower_cluster::limit::{LimitLayer, Quota, Throttle, TokenBucket};
-use tower_cluster::transport::{Tls, Transport, header};
-use tower_cluster::{Cluster, Error, Failover, Hedge, Outcome, ProviderState};
+use tower_cluster::transport::{Tls, Transport, TransportError, header};
+use tower_cluster::{CallOptions, Cluster, Error, Failover, Hedge, Outcome, ProviderState};
 
 use crate::certificate::issue;
 use crate::process::{Process, eventually, free_address};
@@ -690,4 +690,36 @@ async fn a_provider_joins_a_running_client_by_its_address() {
         .await
         .unwrap();
     assert_eq!(get(&client).await.unwrap(), "b");
+}
+
+#[tokio::test]
+async fn a_request_can_say_that_it_is_safe_to_repeat() {
+    let fails = async |_| Ok(Response::builder().status(500).body(text(""))?);
+    let (bad, good) = (Server::new(fails).await, Server::new(echo).await);
+    let client = in_rotation().http(ordered(&bad, &good)).unwrap();
+    until_ready(&client, 2).await;
+    let mut request = put(&chunks(1, 3));
+    (request.extensions_mut()).insert(CallOptions::new().repeatable(true));
+    assert_eq!(fetch(&client, request).await.unwrap(), "aaa");
+    assert_eq!(bad.requests(), 1);
+}
+
+#[tokio::test]
+async fn a_header_that_no_request_can_have_is_an_error() {
+    let builders = [
+        Cluster::builder().limit_key(header("x-user ")),
+        Cluster::builder().balance(ConsistentHash::new(header("x-user "))),
+    ];
+    for builder in builders {
+        let error = (builder.http(Transport::addresses([free_address()]))).unwrap_err();
+        assert!(error.to_string().contains("\"x-user \""), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_transport_error_is_the_source_of_the_calls_error() {
+    let hangs_up = Server::new(async |_| Err("no".into())).await;
+    let client = in_rotation().http(to(&[&hangs_up])).unwrap();
+    let error = get(&client).await.unwrap_err();
+    assert!(error.source().unwrap().is::<TransportError>(), "{error:?}");
 }

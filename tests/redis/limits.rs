@@ -430,3 +430,29 @@ async fn eight_processes_with_skewed_demand_use_the_quota_and_never_exceed_it() 
     println!("{in_ten_seconds} permits in 10 s");
     assert!(in_ten_seconds >= 95_000);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_reload_moves_to_another_redis_only_if_that_answers() {
+    let (_alone, first, second) = (ALONE.lock().await, Redis::start(), Redis::start());
+    let file = |url: String| {
+        let text = format!(
+            "providers = ['a']\nredis = {{ url = '{url}', timeout = '5s' }}\nlimits.all = {{ rate = '3/h', shared = 'all', exact = true }}"
+        );
+        Config::parse(&text, Format::Toml).unwrap()
+    };
+    let answer = tower::service_fn(async |_: http::Request<()>| Ok::<_, std::io::Error>(()));
+    let (cluster, mut reloader) = Cluster::builder()
+        .config(file(first.url()).connect().await.unwrap(), move |_| answer)
+        .unwrap();
+    let send = async || cluster.send(http::Request::default()).await.unwrap();
+    let dead = format!("redis://:hunter2@{}", crate::process::free_address());
+    let error = reloader.reload(file(dead)).await.unwrap_err();
+    assert!(!format!("{error:?}").contains("hunter2"));
+    let keys = || [&first, &second].map(|redis| redis.ask::<usize>("DBSIZE") > 0);
+    send().await;
+    assert_eq!(keys(), [true, false]);
+    reloader.reload(file(second.url())).await.unwrap();
+    send().await;
+    assert_eq!(keys(), [true, true]);
+}
