@@ -1,5 +1,6 @@
 //! The unhappy paths and the large set-ups, from 1 to 10,000 providers, each beside the plain call.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::hint::black_box;
@@ -10,12 +11,15 @@ use std::time::Duration;
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use futures_util::FutureExt;
 use tokio::runtime::Runtime;
+use tower::limit::ConcurrencyLimit;
 use tower::util::ServiceFn;
 use tower_cluster::balance::{ConsistentHash, LeastActive, RoundRobin};
 use tower_cluster::config::{Config, Format};
 use tower_cluster::limit::{Concurrency, Quota, SlidingWindow, TokenBucket};
 use tower_cluster::route::{Conditions, Invocation, Split, Zones};
-use tower_cluster::{Builder, Cluster, Description, Failover, Hedge, ProviderService, Update};
+use tower_cluster::{
+    Builder, CallPolicy, Cluster, Description, Failover, Hedge, ProviderService, Update,
+};
 
 #[derive(Clone, Copy)]
 struct Call(&'static str);
@@ -203,7 +207,7 @@ fn calls(criterion: &mut Criterion) {
         );
         time("all-refused", build(refusing(), PLAIN), &short, size);
         time(
-            "full-line",
+            "full-queue",
             build(
                 new()
                     .limit_each(Concurrency::new(1))
@@ -269,6 +273,69 @@ fn calls(criterion: &mut Criterion) {
     }
 }
 
+/// A call whose method is one of 1,000 with an override, beside one with no overrides to look through.
+fn overrides(criterion: &mut Criterion) {
+    let runtime = runtime();
+    let _inside = runtime.enter();
+    let mut group = criterion.benchmark_group("overrides");
+    let verbs = ["Get", "List", "Create", "Update", "Delete"];
+    let method = |n: usize| {
+        format!(
+            "shop.v1.Service{}/{}Item{}",
+            n / 20,
+            verbs[n % 5],
+            n % 20 / 5
+        )
+    };
+    let calls: Vec<_> = (0..1000)
+        .map(|n| Call(method(n * 387 % 1000).leak()))
+        .collect();
+    for count in [0, 10, 1000] {
+        let policy = || CallPolicy::new().max_wait(Duration::from_secs(1));
+        let add =
+            |builder: Builder<Echo, Call>, call: &Call| builder.for_methods([call.0], policy());
+        let builder = calls[..count].iter().fold(Cluster::builder(), add);
+        let (cluster, mut calls) = (builder.list(fleet(3, PLAIN)).unwrap(), calls.iter().cycle());
+        group.bench_function(BenchmarkId::from_parameter(count), |bencher| {
+            bencher.iter(|| cluster.send(*calls.next().unwrap()).now_or_never())
+        });
+    }
+}
+
+/// Calls that must wait, among many providers or many other waiters.
+fn waits(criterion: &mut Criterion) {
+    let runtime = runtime();
+    let _inside = runtime.enter();
+    let mut group = criterion.benchmark_group("waits");
+    let hour = Duration::from_secs(3600);
+    for size in [500, 8000] {
+        let one_at_a_time = |(name, echo)| (name, ConcurrencyLimit::new(echo, 1));
+        let builder = Cluster::builder().max_wait(Duration::ZERO);
+        let cluster = builder.list(fleet(size, PLAIN).map(one_at_a_time)).unwrap();
+        let _open: Vec<_> = (0..size).map(|_| cluster.send(Call(""))).collect();
+        group.bench_function(BenchmarkId::new("full-fleet", size), |bencher| {
+            bencher.iter(|| cluster.send(Call("")).now_or_never())
+        });
+    }
+    for count in [1000, 12_000] {
+        let builder = Cluster::builder().limit_key(|call: &Call| call.0.into());
+        let builder = builder.limit_all(Concurrency::new(1).per_key());
+        let cluster = builder.max_wait(hour).list(fleet(1, PLAIN)).unwrap();
+        let holder_and_waiter = |key| (key, cluster.send(key), cluster.send(key));
+        let keys = (0..count).map(|key| Call(key.to_string().leak()));
+        let mut keys: VecDeque<_> = keys.map(holder_and_waiter).collect();
+        let mut hand_over = async || {
+            let (key, holder, waiter) = keys.pop_front().unwrap();
+            holder.await.unwrap();
+            waiter.await.unwrap();
+            keys.push_back(holder_and_waiter(key));
+        };
+        group.bench_function(BenchmarkId::new("keyed-slot", count), |bencher| {
+            bencher.iter(|| runtime.block_on(hand_over()))
+        });
+    }
+}
+
 fn changes(criterion: &mut Criterion) {
     let runtime = runtime();
     let _inside = runtime.enter();
@@ -329,6 +396,6 @@ fn changes(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_secs(1));
-    targets = calls, later, changes
+    targets = calls, later, overrides, waits, changes
 }
 criterion_main!(benches);

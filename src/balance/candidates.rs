@@ -196,9 +196,9 @@ impl<'a> Candidates<'a> {
     #[inline]
     fn admits(&self, index: usize) -> bool {
         let state = &self.fleet[index].state;
-        let may_be_ejected = self.has_ejected_or_cold && !self.allows_ejected;
+        let ignores_circuit = self.allows_ejected || !self.has_ejected_or_cold;
         !state.availability.is_down()
-            && !(may_be_ejected && state.circuit.admits_at() > self.now)
+            && (ignores_circuit || state.circuit.admits_at() <= self.now)
             && (self.filter.is_none() || self.passes_filters(index))
     }
 

@@ -23,7 +23,10 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
         policy.read_demand(request, &mut demand);
         let limits = |kind, of: &LimitGroups| {
             let mut quotas = Vec::new();
-            let list = |group: usize| Ok::<_, ()>(quotas.extend(of.groups[group].quotas.clone()));
+            let list = |group: usize| {
+                quotas.extend(of.groups[group].quotas.clone());
+                Ok::<_, ()>(())
+            };
             policy.try_groups(kind, list).ok();
             or_none(Some(quotas).filter(|quotas| !quotas.is_empty()))
         };

@@ -1,4 +1,4 @@
-//! Bringing a running cluster into line with a changed configuration.
+//! Applies a changed configuration to a running cluster, and polls its files for changes.
 
 use std::fmt;
 use std::sync::Arc;

@@ -18,9 +18,11 @@ use crate::provider::{Description, DownReason, Provider, ProviderService};
 /// What each source of settings has asked for.
 pub(super) struct Wanted<S, Req> {
     pub(super) layers: Arc<Layers<Req>>,
-    /// The source's providers as it last gave them, each with the way to connect to it if it has one.
-    pub(super) announced: BTreeMap<Arc<str>, (Arc<Description>, Option<Connect<S>>)>,
+    pub(super) announced: BTreeMap<Arc<str>, Announced<S>>,
 }
+
+/// A provider as the source last gave it, with the way to connect to it if there is one.
+type Announced<S> = (Arc<Description>, Option<Connect<S>>);
 
 pub(super) struct Draft<'a, S, Req> {
     membership: &'a Membership<S, Req>,

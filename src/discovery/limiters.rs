@@ -30,7 +30,7 @@ impl ProviderLimiters {
     }
 }
 
-/// Brings limiters into line with one policy's groups. It retunes running limiters, so it is used
+/// Migrates limiters to one policy's groups. It retunes running limiters, so it is used
 /// only in a commit.
 pub(super) struct Migration<'a> {
     groups: &'a Arc<LimitGroups>,

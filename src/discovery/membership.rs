@@ -22,9 +22,12 @@ const MIN_REMEMBERED: usize = 256;
 /// Dubbo's default, for a provider that announces only its start time.
 const DEFAULT_WARM_UP: Duration = Duration::from_secs(600);
 
+/// When a provider left, and what it gets back if it returns.
+type Departed<S, Req> = (Time, Arc<State>, Member<S, Req>);
+
 pub(super) struct Membership<S, Req> {
     pub(super) context: Arc<FleetContext>,
-    departed: BTreeMap<Arc<str>, (Time, Arc<State>, Member<S, Req>)>,
+    departed: BTreeMap<Arc<str>, Departed<S, Req>>,
     max_departed: usize,
     last_id: AtomicU64,
     woken: UnboundedSender<Arc<ServiceWaker>>,

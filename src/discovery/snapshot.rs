@@ -119,10 +119,13 @@ impl<S, Req> Snapshot<S, Req> {
     }
 }
 
+/// Strategies or routers as they were given, and as they were prepared.
+type Running<'a, T> = (&'a [Tagged<T>], &'a [Arc<T>]);
+
 /// Each of `wanted` prepared anew: from its running form if it has one, which may hold state.
 fn successors<T: ?Sized>(
     wanted: &[Tagged<T>],
-    running: Option<(&[Tagged<T>], &[Arc<T>])>,
+    running: Option<Running<'_, T>>,
     prepare: impl Fn(&T) -> Option<Arc<T>>,
 ) -> Vec<Arc<T>> {
     let (settings, prepared) = running.unwrap_or_default();

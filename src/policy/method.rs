@@ -72,7 +72,8 @@ impl fmt::Display for MethodPattern {
 }
 
 /// How to read a request's two names, kept so that only the setter needs `Req: Invocation`.
-pub(super) type NameReaders<Req> = [fn(&Req) -> &str; 2];
+pub(super) type NameReaders<Req> = [NameReader<Req>; 2];
+type NameReader<Req> = fn(&Req) -> &str;
 
 pub(super) fn name_readers<Req: Invocation>() -> NameReaders<Req> {
     [Req::full_name, Req::method]
@@ -81,7 +82,7 @@ pub(super) fn name_readers<Req: Invocation>() -> NameReaders<Req> {
 /// Patterns, numbered in the order given.
 pub(super) struct MethodTable<Req> {
     /// For full names, then for bare ones. An empty tree is left out, and its name is never read.
-    trees: Vec<(fn(&Req) -> &str, Node)>,
+    trees: Vec<(NameReader<Req>, Node)>,
 }
 
 impl<Req> MethodTable<Req> {

@@ -37,7 +37,7 @@ const IDLE: Duration = Duration::from_secs(45);
 /// a good one.
 pub struct Connection {
     pool: Arc<Pool>,
-    keeper: AbortHandle,
+    task: AbortHandle,
 }
 
 struct Pool {
@@ -66,8 +66,8 @@ impl Connection {
                 switch: provider.switch.get_or_insert_default().clone(),
                 state: Mutex::default(),
             });
-            let keeper = tokio::spawn(Arc::clone(&pool).keep_open()).abort_handle();
-            Ok(Self { pool, keeper })
+            let task = tokio::spawn(Arc::clone(&pool).keep_open()).abort_handle();
+            Ok(Self { pool, task })
         })
     }
 }
@@ -130,7 +130,7 @@ impl Service<Request> for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.keeper.abort();
+        self.task.abort();
     }
 }
 

@@ -109,7 +109,11 @@ impl<Q: Quota> Limiter for Limiters<Q> {
     }
 
     fn undo(&self, ask: &Ask<'_>, now: Time) {
-        self.ask(ask, |own, ask| Ok(own.undo(ask, now))).ok();
+        let undo = |own: &Q::Limiter, ask: &Ask<'_>| {
+            own.undo(ask, now);
+            Ok(())
+        };
+        self.ask(ask, undo).ok();
     }
 
     fn status(&self, now: Time) -> LimitStatus {
