@@ -75,7 +75,11 @@ impl LatencyAware {
     ) -> usize {
         let mut best = (drawn, first);
         for index in rivals {
-            let rival = Load::of(&candidates.fleet()[index], candidates.now());
+            let rival = &candidates.fleet()[index];
+            if self.sample.is_some() && self.is_no_better(rival, best.1) {
+                continue;
+            }
+            let rival = Load::of(rival, candidates.now());
             if self.prefers(rival, best.1) && candidates.may_replace(drawn, index) {
                 best = (index, rival);
                 if self.sample.is_some()
@@ -87,6 +91,16 @@ impl LatencyAware {
             }
         }
         best.0
+    }
+
+    /// Whether `rival` is neither less loaded than `best` nor clearly quicker. In a busy fleet that
+    /// goes for most draws, which are then spared the arithmetic of a faded estimate.
+    #[inline]
+    fn is_no_better(&self, rival: &Provider, best: Load) -> bool {
+        let (in_flight, weight) = (rival.in_flight() as u32 as f32, rival.weight() as f32);
+        let latency = rival.state.average_nanos() + NEGLIGIBLE_NANOS;
+        in_flight * best.weight >= best.in_flight * weight
+            && best.latency <= latency.min(best.typical) * self.tolerance
     }
 
     /// Whether `rival` should take the call from `best`.

@@ -75,17 +75,21 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
     fn reserve(&self) -> Result<Reservation<'a, S, Req>, Blocked> {
         self.limits(None, self.cx, LimiterSet::check)?;
         let subset = self.route(|chain, context| chain.route(self.request, context));
+        let mut failed = None;
         // With waiters or earlier attempts, there is more to weigh than a first pick.
-        if self.call.is_restricted() || !self.cx.is_newcomer() || self.cx.is_behind_others() {
-            return search(self, &subset, None);
+        if !self.call.is_restricted() && self.cx.is_newcomer() && !self.cx.is_behind_others() {
+            let candidates = self.candidates(&subset);
+            let pick = self.strategy().pick(self.request, &candidates);
+            if let Some(pick) = pick.filter(|pick| candidates.contains(pick.index())) {
+                match self.claim(pick.index(), false) {
+                    Ok(reservation) => return Ok(reservation),
+                    Err(blocked) => failed = Some((pick, blocked)),
+                }
+            }
         }
-        let candidates = self.candidates(&subset);
-        match self.strategy().pick(self.request, &candidates) {
-            Some(pick) if candidates.contains(pick.index()) => self
-                .claim(pick.index(), false)
-                .or_else(|blocked| search(self, &subset, Some((pick, blocked)))),
-            _ => search(self, &subset, None),
-        }
+        let found = search(self, &subset, failed)?;
+        // Rebuilt, so that a first pick's reservation can stay in registers.
+        Ok(Reservation { ..found })
     }
 
     #[inline]

@@ -82,6 +82,12 @@ impl State {
         self.stats.recent(&self.fleet.latency, now)
     }
 
+    /// The average latency, with no allowance for its age.
+    #[inline]
+    pub(crate) fn average_nanos(&self) -> f32 {
+        self.stats.average_nanos()
+    }
+
     /// A quick test that [`recent`](Self::recent) would show no failures, and a latency within
     /// `tolerance` times the fleet's. It may say no wrongly.
     #[inline]

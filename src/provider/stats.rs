@@ -91,6 +91,11 @@ impl Stats {
         }
     }
 
+    #[inline]
+    pub(super) fn average_nanos(&self) -> f32 {
+        self.average.get()
+    }
+
     /// Whether it has no failures, and no average above `factor` times the fleet's, however faded.
     #[inline]
     pub(super) fn is_within(&self, typical: &FleetLatency, factor: f32) -> bool {
