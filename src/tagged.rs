@@ -29,7 +29,6 @@ impl<T: ?Sized> Tagged<T> {
         Self { value, origin }
     }
 
-    #[cfg(feature = "config")]
     pub(crate) fn made_from(mut self, origin: impl Any + Send + Sync + PartialEq) -> Self {
         self.origin = Some(Arc::new(origin));
         self

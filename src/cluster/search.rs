@@ -140,7 +140,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
                         pick => pick?,
                     };
                     let ahead = dispatch.cx.cost_ahead(self.set, dispatch.ask.priority);
-                    if ahead > 0 && matches!(pick, Pick::Prefer(_)) {
+                    if ahead > 0 && dispatch.ask.cost > 0 && matches!(pick, Pick::Prefer(_)) {
                         return Some(Err(self.forecast(ahead, reach)));
                     }
                     match dispatch.claim(pick.index(), reach.allows_ejected) {

@@ -92,6 +92,16 @@ impl FaultsConfig {
         }
     }
 
+    /// This, with the half of its budget that it leaves out taken from `defaults`.
+    pub(super) fn with_budget_of(&self, defaults: &Self) -> Self {
+        let mut whole = self.clone();
+        if self.budget.is_some() || self.budget_reserve.is_some() {
+            whole.budget = self.budget.or(defaults.budget);
+            whole.budget_reserve = self.budget_reserve.or(defaults.budget_reserve);
+        }
+        whole
+    }
+
     /// The breaker, if the section says anything of one.
     pub(super) fn breaker(&self) -> Option<Option<Breaker>> {
         let is_enabled = self.breaker.enabled.unwrap_or(true);

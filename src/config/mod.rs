@@ -174,9 +174,7 @@ impl Config {
         self.limits.add_to(&mut rules.defaults, &self.context);
         self.faults.add_to(&mut rules.defaults);
         for entry in &self.overrides.0 {
-            entry.add_to(&mut rules, &self.context, |test| {
-                self.routes.with_consumer(test)
-            });
+            entry.add_to(&mut rules, &self.context, &self.faults);
         }
         let mut routes = self.routes.clone();
         // SRV priorities are tiers.

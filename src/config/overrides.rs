@@ -43,8 +43,15 @@ impl TryFrom<String> for When {
             !terms.contains("=>") && !terms.trim().is_empty(),
             r#"`when` takes plain terms such as "attachments[x-bulk] = true", not {terms:?}"#
         );
-        let condition = format!("{terms} =>").parse()?;
-        Ok(Self(terms.trim().to_owned(), condition))
+        let condition: Condition = format!("{terms} =>").parse()?;
+        ensure!(
+            condition.reads_only_the_call() && !terms.contains(['"', '\'']),
+            "`when` tests `method`, `arguments[0]` or `attachments[a-header]` against values with no quotes, not {terms:?}"
+        );
+        // As printed, so that spacing does not tell two tests apart.
+        let printed = condition.to_string();
+        let name = printed.split(" =>").next().unwrap_or_default();
+        Ok(Self(name.to_owned(), condition))
     }
 }
 
@@ -67,21 +74,20 @@ impl Override {
         )
     }
 
-    /// `consumer` has the client's own parameters, which `when` can read.
     pub(super) fn add_to<Req: Invocation + 'static>(
         &self,
         rules: &mut Rules<Req>,
         context: &Context,
-        consumer: impl Fn(Conditions) -> Conditions,
+        defaults: &FaultsConfig,
     ) {
         let mut policy = CallPolicy::new();
         self.balance.add_to(&mut policy);
         self.limits.add_to(&mut policy, context);
-        self.faults.add_to(&mut policy);
+        self.faults.with_budget_of(defaults).add_to(&mut policy);
         let Some(When(name, condition)) = &self.when else {
             return rules.add_method_override(self.methods.iter().map(|method| &method.0), policy);
         };
-        let conditions = consumer(Conditions::new([condition.clone()]));
+        let conditions = Conditions::new([condition.clone()]);
         let test = Arc::new(move |call: &Req| conditions.all_hold_for(call));
         rules.add_request_override(name, Tagged::new(test), policy);
     }

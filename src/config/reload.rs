@@ -11,7 +11,7 @@ use super::resolver::{ConfigResolver, Reload};
 use super::{Config, Files};
 use crate::cluster::{Builder, Cluster, Handle};
 use crate::discovery::{Connect, follow_resolver};
-use crate::error::{ConfigError, ConfigErrorKind, UpdateError};
+use crate::error::{ConfigError, UpdateError};
 use crate::policy::Policy;
 use crate::provider::{Description, ProviderService};
 use crate::route::Invocation;
@@ -129,26 +129,29 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
             if seen == tried || seen != earlier {
                 continue;
             }
-            let (path, mut files) = (path.clone(), Files::default());
+            let (name, path, mut files) = (path.display(), path.clone(), Files::default());
             let loaded;
             (loaded, tried) = spawn_blocking(move || (Config::load_with(&path, &mut files), files))
                 .await
                 .ok()?;
             seen = tried.clone();
+            let is_valid = loaded.is_ok();
             let result = match loaded {
                 Ok(config) => self.reload(config).await,
                 Err(error) => Err(error.into()),
             };
             let result = match result {
                 Ok(()) => Ok(()),
+                Err(UpdateError::Rejected(error)) if is_valid => Err(error.within(name)),
                 Err(UpdateError::Rejected(error)) => Err(error),
                 Err(UpdateError::Closed) => return None,
             };
-            // The file is right and its Redis is down, so it is tried again.
-            if (result.as_ref()).is_err_and(|error| error.kind() == ConfigErrorKind::Unavailable) {
+            // What keeps a valid file out, such as its Redis being down, may pass.
+            if is_valid && result.is_err() {
                 tried = Files::default();
             }
             match &result {
+                Err(again) if error.locked().as_ref() == Some(again) => {}
                 Ok(()) => event!(INFO, "configuration reloaded"),
                 Err(error) => event!(
                     WARN,

@@ -147,7 +147,7 @@ impl RoutesConfig {
         routers.into_iter().flatten().enumerate().map(tag).collect()
     }
 
-    pub(super) fn with_consumer(&self, conditions: Conditions) -> Conditions {
+    fn with_consumer(&self, conditions: Conditions) -> Conditions {
         (self.consumer.iter()).fold(conditions, |all, (key, value)| all.consumer(key, value))
     }
 }

@@ -166,6 +166,10 @@ impl<'a, S: ProviderService<Req> + 'static, Req: 'static> Draft<'a, S, Req> {
             Edit::SetDown(name, down) => self.declare_down(name, *down)?,
             Edit::Reset(name) => match self.wanted.announced.get(name).cloned() {
                 Some((announced, connect)) => {
+                    ensure!(
+                        connect.is_some() || self.providers.contains_key(name),
+                        "the provider {name:?} was removed with its service, so insert it again"
+                    );
                     let announced = Arc::unwrap_or_clone(announced);
                     self.edit(&match connect {
                         Some(connect) => Edit::Ensure(announced, connect),

@@ -303,6 +303,9 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Reconciler<S, Req> 
         self.cell.current.store(Arc::clone(&new));
         self.membership.release(&new, &old, now);
         context.wake_all();
+        if !Arc::ptr_eq(&new.policy, &old.policy) {
+            context.queue.retry_each();
+        }
     }
 
     /// Publishes a closed snapshot, which takes none of the user's code, and waits for the calls.

@@ -86,6 +86,9 @@ impl<S, Req> Update<S, Req> {
 
     /// Undoes all that updates have done to a provider, so that it is as the builder, file or
     /// resolver last gave it. One that only an update added is removed.
+    ///
+    /// Only a file or a resolver can make a service anew. Without one, [`insert`](Self::insert) a
+    /// provider that was removed.
     pub fn reset_provider(self, name: &str) -> Self {
         self.edit(Edit::Reset(name.into()))
     }

@@ -63,7 +63,9 @@ impl<'a> Ask<'a> {
     #[inline]
     pub fn ahead(&self) -> u64 {
         let waiting = |queue: &AdmitContext<'_>| queue.cost_ahead(self.resource, self.priority);
-        self.spare.saturating_add(self.queue.map_or(0, waiting))
+        // A call that costs nothing takes nothing from those who wait.
+        let queue = self.queue.filter(|_| self.cost > 0);
+        self.spare.saturating_add(queue.map_or(0, waiting))
     }
 
     /// The cost plus what is ahead of it.

@@ -130,7 +130,7 @@ impl<Req> LimitKeys<Req> {
 pub(crate) fn ensure_keys(needed: usize, given: usize, setter: &str) -> Result<(), ConfigError> {
     ensure!(
         needed <= given,
-        "a `per_key` quota needs {needed} `{setter}` on the builder, which has {given}"
+        "a `per_key` quota needs {needed} `{setter}`, and has been given {given}"
     );
     Ok(())
 }

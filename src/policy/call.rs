@@ -92,8 +92,8 @@ impl<Req> CallPolicy<Req> {
     {
         match MethodPattern::parse_all::<Req>(patterns) {
             Ok(patterns) => {
-                let test = Arc::new(MethodTable::any_of(&patterns));
-                self.repeatable.items.push(Tagged::new(test));
+                let test: RequestFn<_, _> = Tagged::new(Arc::new(MethodTable::any_of(&patterns)));
+                self.repeatable.items.push(test.made_from(patterns));
             }
             Err(error) => self.fail(Some(error)),
         }

@@ -94,23 +94,26 @@ impl<Req: 'static> Policy<Req> {
             keep_last_list: cluster.keep_last_list.unwrap_or_default(),
             overridden,
         };
-        policy.validate().map(|()| policy)
+        policy.validate(running).map(|()| policy)
     }
 
     /// The checks of settings that may come from different layers.
-    fn validate(&self) -> Result<(), ConfigError> {
+    fn validate(&self, running: Option<&Self>) -> Result<(), ConfigError> {
         (self.limit_each).validate("limit_each", self.keys.unnamed())?;
         (self.limit_all).validate("limit_all", self.keys.unnamed())?;
         (self.routers.iter()).try_for_each(|router| router.validate())?;
         (self.strategies.iter()).try_for_each(|strategy| strategy.validate())?;
         let has_marks = (self.rules()).any(|rule| !rule.settings.repeatable.items.is_empty());
+        // Taking marks away only makes calls safer, so a hedge that is running must not prevent it.
+        let mut earlier = running.into_iter().flat_map(Self::rules);
+        let was_parallel = earlier.any(|rule| rule.settings.runs_in_parallel());
         for Rule { settings, .. } in self.rules() {
             ensure!(
                 settings.fork <= Some(1) || settings.hedge.flatten().is_none(),
                 "a call can be forked or hedged, not both"
             );
             ensure!(
-                has_marks || !settings.runs_in_parallel(),
+                has_marks || was_parallel || !settings.runs_in_parallel(),
                 "hedging and forking run a call twice, so some calls must be marked repeatable"
             );
             let repeats = settings.retries > Some(0)

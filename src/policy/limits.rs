@@ -54,12 +54,13 @@ pub(crate) struct LimitGroups {
     by_owner: HashMap<Arc<str>, SmallVec<[usize; 1]>>,
 }
 
-/// The running group whose count a new group continues.
-#[derive(Clone, Copy)]
-pub(crate) struct Predecessor {
-    pub(crate) index: usize,
-    /// Whether it has other successors, of which one has taken its limiters.
-    pub(crate) is_taken: bool,
+/// The running groups whose counts a new group continues.
+#[derive(Clone, Default)]
+pub(crate) struct Predecessors {
+    /// Those whose limiters it takes over. There are several if overrides were merged.
+    pub(crate) taken: SmallVec<[usize; 1]>,
+    /// One that another group has taken, because an override was split.
+    pub(crate) copied: Option<usize>,
     pub(crate) is_unchanged: bool,
 }
 
@@ -78,14 +79,17 @@ impl LimitGroups {
 
     /// The indexes of the groups that hold an override's limits.
     pub(super) fn add(&mut self, limits: &List<OwnedQuota>) -> Vec<usize> {
-        let runs = limits.items.chunk_by(|a, b| a.owners == b.owners);
+        let runs = limits
+            .items
+            .chunk_by(|a, b| Arc::ptr_eq(&a.owners, &b.owners));
         runs.map(|run| self.find_or_add(&run[0].owners, quotas(run)))
             .collect()
     }
 
     fn find_or_add(&mut self, owners: &Owners, quotas: Vec<AnyQuota>) -> usize {
         let is_same = |&index: &usize| {
-            (&self.groups[index].owners, &self.groups[index].quotas) == (owners, &quotas)
+            let group = &self.groups[index];
+            Arc::ptr_eq(&group.owners, owners) && group.quotas == quotas
         };
         if let Some(index) = self.sharing(&owners[..1]).find(is_same) {
             return index;
@@ -128,22 +132,30 @@ impl LimitGroups {
         ensure_keys(quota.keys(), keys, "limit_key")
     }
 
-    /// For each group, the one in `old` with the same owners, or else one that shares an owner.
-    pub(crate) fn predecessors(&self, old: &Self) -> Vec<Option<Predecessor>> {
+    /// For each group, the one in `old` with the same owners, or else those that share an owner.
+    pub(crate) fn predecessors(&self, old: &Self) -> Vec<Predecessors> {
         let mut is_taken = vec![false; old.groups.len()];
-        let mut found = vec![None; self.groups.len()];
-        for must_equal in [true, false] {
-            for (group, found) in self.groups.iter().zip(&mut found) {
-                let defaults = group.owners.is_empty().then_some(0);
-                let fits = |&index: &usize| !must_equal || old.groups[index].owners == group.owners;
-                let index = || defaults.or_else(|| old.sharing(&group.owners).find(fits));
-                *found = found.or_else(|| {
-                    index().map(|index| Predecessor {
-                        index,
-                        is_taken: std::mem::replace(&mut is_taken[index], true),
-                        is_unchanged: old.groups[index].quotas == group.quotas,
-                    })
-                });
+        let mut found = vec![Predecessors::default(); self.groups.len()];
+        for (group, found) in self.groups.iter().zip(&mut found) {
+            let is_same =
+                |&index: &usize| !is_taken[index] && old.groups[index].owners == group.owners;
+            let same = match group.owners.get(..1) {
+                Some(first) => old.sharing(first).find(is_same),
+                None => Some(0),
+            };
+            if let Some(index) = same {
+                is_taken[index] = true;
+                found.taken.push(index);
+                found.is_unchanged = old.groups[index].quotas == group.quotas;
+            }
+        }
+        let unmatched = self.groups.iter().zip(&mut found);
+        for (group, found) in unmatched.filter(|(_, found)| found.taken.is_empty()) {
+            for index in old.sharing(&group.owners) {
+                match std::mem::replace(&mut is_taken[index], true) {
+                    false => found.taken.push(index),
+                    true => found.copied = Some(index),
+                }
             }
         }
         found

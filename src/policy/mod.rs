@@ -22,7 +22,7 @@ pub use self::failover::Failover;
 pub use self::hedge::Hedge;
 pub(crate) use self::hedge::LatencyQuantile;
 pub(crate) use self::layers::Layers;
-pub(crate) use self::limits::{LimitGroups, LimitKind, Predecessor};
+pub(crate) use self::limits::{LimitGroups, LimitKind, Predecessors};
 #[cfg(feature = "config")]
 pub(crate) use self::method::MethodPattern;
 pub use self::options::CallOptions;

@@ -39,8 +39,8 @@ macro_rules! call_setters {
             self
         }
 
-        /// Says that these calls may all run twice without harm, or that none of them may,
-        /// whatever else has marked them.
+        /// Says that these calls may all run twice without harm, or that none of them may, whatever
+        /// the defaults or a lower layer have marked. A more specific override still has the last word.
         pub fn repeatable(mut self, is_safe: bool) -> Self {
             self.call_policy().mark_all(is_safe);
             self
@@ -74,7 +74,8 @@ macro_rules! call_setters {
         }
 
         /// Removes the limits given so far. In an override, it also frees the calls from the default
-        /// limits; follow it with [`limit_all`](Self::limit_all) to give them a higher one.
+        /// limits and from providers' own quotas; follow it with [`limit_all`](Self::limit_all) to give
+        /// them a higher one.
         pub fn no_limits(mut self) -> Self {
             let policy = self.call_policy();
             policy.limit_each.clear();

@@ -54,7 +54,10 @@ impl<T: Clone + PartialEq> Setting for List<T> {
         if upper.replaces {
             self.clear();
         }
-        self.items.extend_from_slice(&upper.items);
+        // An update that is made again and again must not grow the list.
+        let is_new = |item: &&T| !self.items.contains(item);
+        let added: Vec<_> = upper.items.iter().filter(is_new).cloned().collect();
+        self.items.extend(added);
         hides
     }
 

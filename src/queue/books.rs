@@ -42,6 +42,8 @@ pub(super) struct Books<W> {
     /// Wake-ups are applied between tries, so one that races with a try finds that try's claims.
     woken: Vec<Resource>,
     is_all_woken: bool,
+    /// Waiters to try out of turn, the last first.
+    to_retry: Vec<Rank>,
 }
 
 struct Entry<W> {
@@ -92,13 +94,14 @@ pub(super) enum Step<W> {
     Refuse(W, Time),
 }
 
-/// One try of a queue's head.
+/// One try of a waiter, which is normally its queue's head.
 pub(super) struct Try {
     rank: Rank,
     pub(super) key: QueueKey,
     pub(super) now: Time,
     pub(super) date: Time,
     pub(super) freed: Option<Vec<u64>>,
+    is_out_of_turn: bool,
 }
 
 impl<W> Books<W> {
@@ -114,6 +117,7 @@ impl<W> Books<W> {
             claimed,
             woken: Vec::new(),
             is_all_woken: false,
+            to_retry: Vec::new(),
         }
     }
 
@@ -138,7 +142,8 @@ impl<W> Books<W> {
     /// When a driver next has work; `None` if nobody waits.
     pub(super) fn next_event(&self) -> Option<Time> {
         let (expiry, _) = *self.expiries.first()?;
-        if self.is_all_woken || !self.woken.is_empty() || !self.due.is_empty() {
+        let is_woken = self.is_all_woken || !self.woken.is_empty();
+        if is_woken || !self.due.is_empty() || !self.to_retry.is_empty() {
             return Some(Time::ZERO);
         }
         Some((self.timetable.first()).map_or(expiry, |&(due, _)| due.min(expiry)))
@@ -152,6 +157,11 @@ impl<W> Books<W> {
 
     pub(super) fn wake_all(&mut self) {
         self.is_all_woken = !self.waiters.is_empty();
+    }
+
+    /// Has each waiter tried once, and not only the heads: it may no longer wait for what they do.
+    pub(super) fn retry_each(&mut self) {
+        self.to_retry = self.waiters.keys().rev().copied().collect();
     }
 
     /// Queues a newcomer. Returns its rank if it got in, and whoever is refused: itself, or a waiter
@@ -205,7 +215,7 @@ impl<W> Books<W> {
         let entry = self.waiters.remove(&rank)?;
         self.expiries.remove(&(entry.expires, rank));
         if self.waiters.is_empty() {
-            (self.woken, self.is_all_woken) = Default::default();
+            (self.woken, self.is_all_woken, self.to_retry) = Default::default();
         }
         Some((entry.waiter?, entry.until))
     }
@@ -227,6 +237,9 @@ impl<W> Books<W> {
             self.due.insert((head, key));
         }
         let Some((rank, key)) = self.due.pop_first() else {
+            if let Some(step) = self.next_retry(now) {
+                return Some(step);
+            }
             let &(_, rank) = (self.expiries.first()).filter(|(expiry, _)| *expiry <= now)?;
             let (waiter, until) = self.remove(rank, now)?;
             return Some(Step::Refuse(waiter, until));
@@ -249,6 +262,23 @@ impl<W> Books<W> {
             now,
             date,
             freed: queue.exhausted.as_ref().map(|known| known.freed.clone()),
+            is_out_of_turn: false,
+        };
+        Some(Step::Try(entry.waiter.take()?, this_try))
+    }
+
+    fn next_retry(&mut self, now: Time) -> Option<Step<W>> {
+        let is_waiting =
+            |rank: &Rank| (self.waiters.get(rank)).is_some_and(|entry| now <= entry.deadline);
+        let rank = std::iter::from_fn(|| self.to_retry.pop()).find(is_waiting)?;
+        let entry = self.waiters.get_mut(&rank)?;
+        let this_try = Try {
+            rank,
+            key: entry.key,
+            now,
+            date: now,
+            freed: None,
+            is_out_of_turn: true,
         };
         Some(Step::Try(entry.waiter.take()?, this_try))
     }
@@ -285,7 +315,9 @@ impl<W> Books<W> {
         let (cost, was_partial) = (entry.cost, earlier.is_some());
         let may_move = !stays && entry.count_move(now);
         self.allow_for_answer(rank, &blocked, now);
-        if stays {
+        if stays && this_try.is_out_of_turn {
+            // What is known of its queue is the head's to say.
+        } else if stays {
             self.note_exhausted(rank, cost, blocked, was_partial);
             self.schedule(key, next_try);
         } else if may_move {

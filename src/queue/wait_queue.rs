@@ -76,6 +76,11 @@ impl WaitQueue {
         self.update(|state| state.books.wake_all());
     }
 
+    /// Has every waiter tried again, after a change in what calls must wait for.
+    pub(crate) fn retry_each(&self) {
+        self.update(|state| state.books.retry_each());
+    }
+
     pub(super) fn wake(&self, resource: Resource) {
         self.update(|state| state.books.wake(resource));
     }

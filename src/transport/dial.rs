@@ -49,7 +49,7 @@ impl Options {
         let wrong = || {
             ConfigError::new(format_args!(
                 "expected an address such as \"10.0.0.7:443\", not {:?}",
-                text.rsplit('@').next().unwrap_or_default()
+                (text.rsplit_once('@')).map_or(text.to_owned(), |(_, host)| format!("***@{host}"))
             ))
         };
         let uri: Uri = text.parse().map_err(|_| wrong())?;

@@ -2,10 +2,10 @@
 
 use futures_util::FutureExt;
 use tokio::time::sleep;
-use tower_cluster::Refusal;
 use tower_cluster::balance::Ring;
 use tower_cluster::limit::{Demand, LeakyBucket, Quota, Throttle, TokenBucket};
 use tower_cluster::route::{Invocation, Tags};
+use tower_cluster::{CallPolicy, Refusal};
 
 use crate::rig::*;
 
@@ -110,4 +110,19 @@ async fn a_costly_waiter_saves_up_against_other_routes_and_slows_no_other_key() 
         tokio::join!(costly, rivals).0,
         (Ok("a".to_owned()), ms(100))
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_costs_nothing_waits_behind_nobody() {
+    let quota = TokenBucket::per_second(10).burst(1);
+    for builder in [builder().limit_all(quota), builder().limit_each(quota)] {
+        let free = CallPolicy::new().cost(|_| 0);
+        let cluster = (builder
+            .for_methods(["Ping"], free)
+            .list(entries(&nodes::<1>())))
+        .unwrap();
+        let _waiting = [(); 5].map(|()| call(&cluster, job()));
+        let ping = call(&cluster, calling("Ping")).now_or_never();
+        assert_eq!(ping, Some(Ok("a".to_owned())));
+    }
 }

@@ -1,9 +1,13 @@
 //! Overrides in files, and how a file combines with the builder and the handle.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use allocation_counter::measure;
 use tower_cluster::config::{Config, Format};
 use tower_cluster::limit::TokenBucket;
-use tower_cluster::{Description, Failover, Update};
+use tower_cluster::{Description, Failover, Hedge, Update};
 
 use crate::config::{start, toml};
 use crate::rig::*;
@@ -145,6 +149,15 @@ fn a_file_that_cannot_start_does_not_load() {
         "`providers` is empty"
     );
     let cases = [
+        (
+            "overrides = [{ when = 'x-bulk = true' }]",
+            "attachments[a-header]",
+        ),
+        ("overrides = [{ when = 'method = \"Get\"' }]", "no quotes"),
+        (
+            "overrides = [{ when = 'method = A' }, { when = 'method=A' }]",
+            "two overrides",
+        ),
         ("providers = ['a:1', 'a:1']", "a:1"),
         ("providers = ['a:99999']", "99999"),
         ("dns = 'name:99999'", "99999"),
@@ -246,4 +259,115 @@ async fn a_small_file_takes_little_memory() {
     let peak = measure(build).bytes_max;
     println!("{peak} bytes");
     assert!(peak < 30 << 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_keeps_its_count_when_it_moves_or_its_methods_change() {
+    let places = [
+        "overrides = [{ methods = ['Add'], LIMIT }, { methods = ['Get'], LIMIT }]",
+        "overrides = [{ methods = ['Add', 'Get'], LIMIT }]",
+        "overrides = [{ methods = ['Get*'], LIMIT }]",
+        "overrides = [{ when = 'method = Get', LIMIT }]",
+        "overrides = [{ when = 'method=Get,Put', LIMIT }]",
+        "LIMIT",
+        "overrides = [{ methods = ['Get'], LIMIT }]",
+    ];
+    let limits = [
+        "limits.all = '5/h'",
+        "limits.each = '5/h'",
+        "limits.all = { in_flight = 5 }",
+        "limits.each = { in_flight = 5 }",
+    ];
+    for limit in limits {
+        let file = |place: &str| {
+            toml(&format!(
+                "providers = ['a']\n{}",
+                place.replace("LIMIT", limit)
+            ))
+        };
+        let fleet @ [a] = &nodes();
+        a.takes(secs(60));
+        let ((cluster, mut reloader), mut open) = (start(file(places[0]), fleet), Vec::new());
+        for place in places {
+            reloader.reload(file(place)).await.unwrap();
+            open.extend((0..9).map(|_| call(&cluster, calling("Get"))));
+            assert_eq!(a.calls(), 5, "{limit} in {place}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_keeps_its_slots_as_it_gains_and_loses_an_exception() {
+    let file = |except| {
+        let limit = format!("{{ in_flight = 5, per_key = 'header:user' {except} }}");
+        toml(&format!(
+            "providers = ['a']\nlimits = {{ max_wait = '0s', all = {limit} }}"
+        ))
+    };
+    let fleet @ [a] = &nodes();
+    a.takes(secs(60));
+    let ((cluster, mut reloader), mut open) = (start(file(""), fleet), Vec::new());
+    let send = || (0..9).map(|_| call(&cluster, with("user", "ann")));
+    for (except, in_flight) in [("", 5), (", except.ann.in_flight = 6", 6), ("", 6)] {
+        reloader.reload(file(except)).await.unwrap();
+        open.extend(send());
+        assert_eq!(a.open_calls(), in_flight);
+    }
+    open.clear();
+    open.extend(send());
+    assert_eq!(a.open_calls(), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn taking_marks_away_is_allowed_under_a_hedge_that_is_running() {
+    let marked = "providers = ['a']\nfaults.repeatable = true";
+    let (cluster, mut reloader) = start(toml(marked), &nodes::<1>());
+    let handle = cluster.handle();
+    handle
+        .apply(Update::new().hedge(Hedge::new()))
+        .await
+        .unwrap();
+    reloader.reload(toml("providers = ['a']")).await.unwrap();
+    reloader.reload(toml(marked)).await.unwrap();
+    handle.apply(Update::new().repeatable(false)).await.unwrap();
+    assert_eq!(cluster.explain(&job()).setting("repeatable"), Some("false"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watched_file_that_the_cluster_rejects_is_tried_again() {
+    let (folder, is_open) = (
+        tempfile::tempdir().unwrap(),
+        Arc::new(AtomicBool::new(false)),
+    );
+    let (path, may_connect) = (folder.path().join("cluster.toml"), Arc::clone(&is_open));
+    std::fs::write(&path, "providers = ['a']").unwrap();
+    let connect = move |provider: &Description| match provider.name() {
+        "b" if !may_connect.load(Relaxed) => quiet_panic(),
+        name => Node::new(name).link(),
+    };
+    let (cluster, reloader) = (builder().config(Config::load(&path).unwrap(), connect)).unwrap();
+    let watch = reloader.watch().unwrap();
+    std::fs::write(&path, "providers = ['b']").unwrap();
+    tokio::time::sleep(secs(3)).await;
+    assert!(watch.error().unwrap().to_string().contains("cluster.toml"));
+    is_open.store(true, Relaxed);
+    tokio::time::sleep(secs(3)).await;
+    assert_eq!(
+        (call(&cluster, job()).await.unwrap().as_str(), watch.error()),
+        ("b", None)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_override_of_half_a_budget_keeps_the_other_half() {
+    let text = "providers = ['a', 'b']
+        faults = { repeatable = true, budget = 0.0, breaker.enabled = false }
+        overrides = [{ methods = ['Get'], faults.budget_reserve = 1 }]";
+    let fleet @ [a, b] = &nodes();
+    let (cluster, _) = start(toml(text), fleet);
+    fleet
+        .iter()
+        .for_each(|node| _ = node.set(Mode::Failing(Fault::Broken)));
+    repeated(&cluster, calling("Get"), 100).await;
+    assert_eq!(a.calls() + b.calls(), 101);
 }

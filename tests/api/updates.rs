@@ -158,6 +158,22 @@ async fn a_waiter_is_served_under_the_new_limit_and_a_sent_call_keeps_its_deadli
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_waiter_behind_others_is_tried_under_a_new_policy_at_once() {
+    let [a] = nodes();
+    let cluster = builder()
+        .max_wait(secs(9))
+        .limit_all(Concurrency::new(1))
+        .list([a.takes(secs(1)).entry()])
+        .unwrap();
+    let methods = ["Holder", "Head", "Lifted", "Last"];
+    let calls = join_all(methods.map(|method| timed(call(&cluster, calling(method)))));
+    let lifted = CallPolicy::new().no_limits();
+    apply(&cluster, Update::new().for_methods(["Lifted"], lifted)).await;
+    let times: Vec<_> = calls.await.into_iter().map(|(_, time)| time).collect();
+    assert_eq!(times, [1, 2, 1, 3].map(secs));
+}
+
+#[tokio::test(start_paused = true)]
 async fn health_outlives_a_change_of_the_breaker_until_that_is_turned_off() {
     let fleet @ [a, _] = &nodes();
     let cluster = (builder().balance(RoundRobin::new()).list(entries(fleet))).unwrap();

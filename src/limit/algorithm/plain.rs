@@ -48,8 +48,18 @@ pub struct Locked<A: Algorithm>(Mutex<(A, A::State)>);
 impl<A: Algorithm> Locked<A> {
     /// What [`Quota::limiter`] returns for an algorithm.
     pub fn new(algorithm: &A, provider: &str, now: Time) -> Self {
-        let state = algorithm.start(provider, None, now);
+        Self::resume(algorithm, algorithm.start(provider, None, now))
+    }
+
+    pub(in crate::limit) fn resume(algorithm: &A, state: A::State) -> Self {
         Self(Mutex::new((algorithm.clone(), state)))
+    }
+
+    /// Gives up its state to `heir`, and starts afresh.
+    pub(in crate::limit) fn take_state(&self, heir: &A, now: Time) -> A::State {
+        let (algorithm, state) = &mut *self.0.locked();
+        heir.adopt(algorithm, state, now);
+        std::mem::replace(state, algorithm.start("", None, now))
     }
 
     /// What [`Quota::retune`] does for an algorithm. It always succeeds.

@@ -3,6 +3,7 @@
 //! Old and new limits are paired greedily, the most alike first. A pair of one type keeps its
 //! limiter. For a pair of different types, the new limiter starts with what the old had left.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
@@ -16,7 +17,9 @@ use crate::time::Time;
 
 /// The limiters of a quota's parts. An empty set admits every call. Clones share the limiters.
 #[derive(Clone, Default)]
-pub(crate) struct LimiterSet(SmallVec<[Running; 1]>);
+pub(crate) struct LimiterSet(Limits);
+
+type Limits = SmallVec<[Running; 1]>;
 
 #[derive(Clone)]
 struct Running {
@@ -45,8 +48,8 @@ impl LimiterSet {
     }
 
     fn follow(&self, parts: &[Part<'_>], provider: &str, now: Time, may_reuse: bool) -> Self {
-        let start = |(part, old): (&Part<'_>, Option<&Running>)| {
-            let limiter = match old.map(|old| &old.limiter) {
+        let start = |(part, old): (&Part<'_>, Option<usize>)| {
+            let limiter = match old.map(|old| &self.0[old].limiter) {
                 Some(old) if may_reuse && part.quota.erased_retune(&**old, now) => Arc::clone(old),
                 old => {
                     let new = part.quota.erased_limiter(provider, now);
@@ -59,24 +62,70 @@ impl LimiterSet {
             let terms = Arc::clone(&part.terms);
             Running { limiter, terms }
         };
-        Self(parts.iter().zip(self.pair(parts)).map(start).collect())
+        Self(parts.iter().zip(self.pair(parts, now)).map(start).collect())
     }
 
-    /// For each new part, the running limit whose count it continues.
-    fn pair(&self, parts: &[Part<'_>]) -> Vec<Option<&Running>> {
+    /// Moves to `spare` the limits that none of `parts` would continue.
+    pub(crate) fn give_unpaired(&mut self, spare: &mut Self, parts: &[Part<'_>], now: Time) {
+        let (paired, unpaired) = self.split(parts, now);
+        self.0 = paired;
+        spare.0.extend(unpaired);
+    }
+
+    /// Takes from `spare` a limit for each of `parts` that has none here to continue.
+    pub(crate) fn take_missing(&mut self, spare: &mut Self, parts: &[Part<'_>], now: Time) {
+        let pairs = parts.iter().zip(self.pair(parts, now));
+        let missing = pairs.filter_map(|(part, old)| old.is_none().then(|| part.clone()));
+        let (paired, unpaired) = spare.split(&missing.collect::<Vec<_>>(), now);
+        self.0.extend(paired);
+        spare.0 = unpaired;
+    }
+
+    /// The limits that `parts` would continue, and the others.
+    fn split(&self, parts: &[Part<'_>], now: Time) -> (Limits, Limits) {
+        let pairs = self.pair(parts, now);
+        let of = |is_paired| {
+            let indexes = (0..self.0.len()).filter(|&old| pairs.contains(&Some(old)) == is_paired);
+            indexes.map(|old| self.0[old].clone()).collect()
+        };
+        (of(true), of(false))
+    }
+
+    /// For each new part, the index of the running limit whose count it continues. Of several that
+    /// are alike, that is the one with the least left.
+    fn pair(&self, parts: &[Part<'_>], now: Time) -> Vec<Option<usize>> {
         let mut pairs = Vec::new();
         for (new, part) in parts.iter().enumerate() {
             for (old, running) in self.0.iter().enumerate() {
-                pairs.extend(distance(&running.terms, &part.terms).map(|far| (far, new, old)));
+                let left = || running.limiter.status(now).available;
+                let far = distance(&running.terms, &part.terms);
+                pairs.extend(far.map(|far| (far, left(), new, old)));
             }
         }
         pairs.sort_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
-        let mut unpaired: Vec<_> = self.0.iter().map(Some).collect();
+        let mut unpaired: Vec<_> = (0..self.0.len()).map(Some).collect();
         let mut paired = vec![None; parts.len()];
-        for (_, new, old) in pairs {
+        for (_, _, new, old) in pairs {
             paired[new] = paired[new].or_else(|| unpaired[old].take());
         }
         paired
+    }
+
+    /// A set of one limiter that is already running for `part`.
+    pub(super) fn running(part: &Part<'_>, limiter: impl Limiter) -> Self {
+        let (limiter, terms) = (Arc::new(limiter), Arc::clone(&part.terms));
+        Self([Running { limiter, terms }].into())
+    }
+
+    /// Its first limiter of type `L`.
+    pub(super) fn find<L: Limiter>(&self) -> Option<&L> {
+        (self.0.iter()).find_map(|part| (&*part.limiter as &dyn Any).downcast_ref())
+    }
+}
+
+impl<'a> FromIterator<&'a LimiterSet> for LimiterSet {
+    fn from_iter<I: IntoIterator<Item = &'a Self>>(sets: I) -> Self {
+        Self(sets.into_iter().flat_map(|set| set.0.clone()).collect())
     }
 }
 

@@ -71,6 +71,12 @@ impl Condition {
         self.enabled = enabled;
         self
     }
+
+    /// Whether its `when` side tests none of the consumer's parameters.
+    #[cfg(feature = "config")]
+    pub(crate) fn reads_only_the_call(&self) -> bool {
+        !(self.when.iter()).any(|term| matches!(term.field, term::Field::Param(_)))
+    }
 }
 
 impl fmt::Display for Condition {

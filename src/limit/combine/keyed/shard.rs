@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use hashbrown::HashTable;
 
-use crate::limit::algorithm::Algorithm;
+use crate::limit::algorithm::{Algorithm, Locked};
 use crate::limit::ask::{Ask, Denial, Wait};
 use crate::limit::combine::set::LimiterSet;
 use crate::limit::combine::stack::AnyQuota;
@@ -212,10 +212,16 @@ impl<A: Algorithm> Shard<A> {
             algorithm.adopt(&self.algorithm, state, now);
         }
         (self.algorithm, self.exceptions) = (algorithm.clone(), Arc::clone(exceptions));
+        let counts_slots = algorithm.signature().period.is_none();
         for (digest, (key, limiter)) in std::mem::take(&mut self.running) {
             if let Some((_, quota)) = exceptions.get(&key) {
                 let limiter = limiter.migrate(&quota.parts(), &counts.name_of(&key), now);
                 self.running.insert(digest, (key, limiter));
+            } else if let Some(slots) = limiter.find::<Locked<A>>().filter(|_| counts_slots) {
+                // Calls in flight will free the very slots that they took.
+                let entry = (digest, slots.take_state(algorithm, now));
+                (self.states).insert_unique(digest.0, entry, |(held, _)| held.0);
+                counts.keys.fetch_add(1, Relaxed);
             } else {
                 let available = limiter.status(now).available;
                 self.restrict(digest, Some(&key), available, counts, now);
@@ -223,17 +229,23 @@ impl<A: Algorithm> Shard<A> {
         }
     }
 
-    /// Moves a key from its state to its exception, with no more than it had left.
+    /// Moves a key from its state to its exception, which continues its count.
     pub(super) fn promote(&mut self, digest: Digest, key: &[u8], counts: &KeyCounts, now: Time) {
-        let Ok(entry) = (self.states).find_entry(digest.0, |(held, _)| *held == digest) else {
+        let entry = (self.states).find_entry(digest.0, |(held, _)| *held == digest);
+        let (Ok(entry), Some((_, quota))) = (entry, self.exceptions.get(key)) else {
             return;
         };
-        let ((_, mut state), _) = entry.remove();
+        let ((_, state), _) = entry.remove();
         counts.keys.fetch_sub(1, Relaxed);
-        let left = Balance::new(None, self.algorithm.status(&mut state, now).available);
-        if let Some(limiter) = self.exception(digest, key, counts, now) {
-            limiter.inherit(&[left], now);
-        }
+        let parts = self.algorithm.parts();
+        let old = LimiterSet::running(&parts[0], Locked::resume(&self.algorithm, state));
+        // A shared state is tied to its name in the store, and an exception has another.
+        let follow = match self.algorithm.signature().is_shared {
+            true => LimiterSet::fork,
+            false => LimiterSet::migrate,
+        };
+        let limiter = follow(&old, &quota.parts(), &counts.name_of(key), now);
+        self.running.insert(digest, (key.into(), limiter));
     }
 
     /// Gives a key that has no state one with at most `available` permits.
