@@ -73,8 +73,11 @@ pub(super) struct Reservation<'a, S, Req> {
 impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
     #[inline]
     fn reserve(&self) -> Result<Reservation<'a, S, Req>, Blocked> {
-        self.limits(None, self.cx, LimiterSet::check)?;
         let subset = self.route(|chain, context| chain.route(self.request, context));
+        // A call that no route allows must not wait for a token first.
+        if !subset.is_empty() {
+            self.limits(None, self.cx, LimiterSet::check)?;
+        }
         let mut failed = None;
         // With waiters or earlier attempts, there is more to weigh than a first pick.
         if !self.call.is_restricted() && self.cx.is_newcomer() && !self.cx.is_behind_others() {
@@ -87,9 +90,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
                 }
             }
         }
-        let found = search(self, &subset, failed)?;
-        // Rebuilt, so that a first pick's reservation can stay in registers.
-        Ok(Reservation { ..found })
+        search(self, &subset, failed)
     }
 
     #[inline]

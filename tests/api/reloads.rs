@@ -275,6 +275,7 @@ async fn a_limit_keeps_its_count_when_it_moves_or_its_methods_change() {
     let limits = [
         "limits.all = '5/h'",
         "limits.each = '5/h'",
+        "limits.all = { rate = '5/h', per_key = 'method' }",
         "limits.all = { in_flight = 5 }",
         "limits.each = { in_flight = 5 }",
     ];

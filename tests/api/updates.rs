@@ -10,7 +10,7 @@ use tower_cluster::health::Breaker;
 use tower_cluster::limit::{
     AnyQuota, Concurrency, FixedWindow, Quota, SlidingWindow, Throttle, TokenBucket,
 };
-use tower_cluster::route::Split;
+use tower_cluster::route::{Conditions, Split};
 use tower_cluster::{CallPolicy, ConfigErrorKind, Failover, ProviderState, UpdateError};
 
 use crate::rig::*;
@@ -171,6 +171,14 @@ async fn a_waiter_behind_others_is_tried_under_a_new_policy_at_once() {
     apply(&cluster, Update::new().for_methods(["Lifted"], lifted)).await;
     let times: Vec<_> = calls.await.into_iter().map(|(_, time)| time).collect();
     assert_eq!(times, [1, 2, 1, 3].map(secs));
+
+    let calls = methods.map(|method| timed(call(&cluster, calling(method))));
+    let blocked = Conditions::parse(["method = Last => false"]).unwrap();
+    apply(&cluster, Update::new().route(blocked)).await;
+    assert_eq!(
+        join_all(calls).await[3],
+        (Err(Error::NoRoute), Duration::ZERO)
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -68,6 +68,16 @@ impl LimiterSet {
     /// Moves to `spare` the limits that none of `parts` would continue.
     pub(crate) fn give_unpaired(&mut self, spare: &mut Self, parts: &[Part<'_>], now: Time) {
         let (paired, unpaired) = self.split(parts, now);
+        // Where two equal limits become one, each key keeps the less of what it had left.
+        for gone in unpaired
+            .iter()
+            .filter(|gone| !gone.terms.signature.is_shared)
+        {
+            let is_equal = |kept: &&Running| kept.terms.signature == gone.terms.signature;
+            if let Some(kept) = paired.iter().find(is_equal) {
+                kept.limiter.inherit(&gone.limiter.balances(now), now);
+            }
+        }
         self.0 = paired;
         spare.0.extend(unpaired);
     }

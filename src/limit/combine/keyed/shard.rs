@@ -248,7 +248,7 @@ impl<A: Algorithm> Shard<A> {
         self.running.insert(digest, (key.into(), limiter));
     }
 
-    /// Gives a key that has no state one with at most `available` permits.
+    /// Leaves a key at most `available` permits.
     pub(super) fn restrict(
         &mut self,
         digest: Digest,
@@ -257,9 +257,15 @@ impl<A: Algorithm> Shard<A> {
         counts: &KeyCounts,
         now: Time,
     ) {
-        self.with_new_key(digest, key, now, counts, false, |algorithm, state| {
-            drop(drain(algorithm, state, available, now));
-        });
+        let spend =
+            |algorithm: &A, state: &mut A::State| drop(drain(algorithm, state, available, now));
+        if let Some((_, state)) = self.states.find_mut(digest.0, |(held, _)| *held == digest) {
+            spend(&self.algorithm, state);
+        } else if let Some((_, limiter)) = self.running.get(&digest) {
+            limiter.inherit(&[Balance::new(None, available)], now);
+        } else {
+            self.with_new_key(digest, key, now, counts, false, spend);
+        }
     }
 
     /// What is left of each key that has spent something.
