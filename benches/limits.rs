@@ -147,13 +147,13 @@ fn layer(criterion: &mut Criterion) {
     time(group, "tower-buffer", || Buffer::new(tower(), 1024));
 }
 
-/// The cost for each waiter to join a line and leave it, by cancelling or by being served.
-fn line(criterion: &mut Criterion) {
+/// The cost for each waiter to join a queue and leave it, by cancelling or by being served.
+fn queue(criterion: &mut Criterion) {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .build()
         .unwrap();
-    let mut group = criterion.benchmark_group("line");
+    let mut group = criterion.benchmark_group("queue");
     for (waiters, who) in [1000, 100_000]
         .into_iter()
         .flat_map(|size| [(size, "cancel"), (size, "wake")])
@@ -165,10 +165,10 @@ fn line(criterion: &mut Criterion) {
         let throttle = builder.max_waiting(100_000).build().unwrap();
         let round = async || {
             let held = throttle.try_acquire(1).unwrap();
-            let line: Vec<_> = (0..waiters).map(|_| throttle.acquire(1)).collect();
+            let queue: Vec<_> = (0..waiters).map(|_| throttle.acquire(1)).collect();
             if who == "wake" {
                 drop(held);
-                for waiter in line {
+                for waiter in queue {
                     drop(waiter.await.unwrap());
                 }
             }
@@ -182,6 +182,6 @@ fn line(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = token_bucket, keyed_limit, algorithms, layer, line
+    targets = token_bucket, keyed_limit, algorithms, layer, queue
 }
 criterion_main!(benches);

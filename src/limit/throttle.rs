@@ -151,14 +151,15 @@ impl<L: Limiter> Inner<L> {
         AdmitContext::newcomer(&self.queue, self.queue.clock.now())
     }
 
-    #[inline]
+    #[inline(always)]
     fn acquire(
         &self,
         demand: &Demand<'_>,
         cx: &AdmitContext<'_>,
     ) -> Result<Grant, Blocked<Refusal>> {
-        let ask = demand.ask(LIMIT, cx);
-        (self.limiter.acquire(&ask)).map_err(|denial| ask.blocked(denial))
+        // Made again for a denial, so that a call that passes can keep it in registers.
+        let ask = || demand.ask(LIMIT, cx);
+        (self.limiter.acquire(&ask())).map_err(|denial| ask().blocked(denial))
     }
 }
 

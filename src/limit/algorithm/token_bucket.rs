@@ -196,7 +196,7 @@ impl AtomicBucket {
     fn read(&self) -> (u64, Shape) {
         let mut full_at = self.full_at.load(Acquire);
         while full_at == RETUNING {
-            drop(self.retuning.locked());
+            self.wait_for_retune();
             full_at = self.full_at.load(Acquire);
         }
         let pace = Pace {
@@ -205,6 +205,11 @@ impl AtomicBucket {
         };
         let burst = self.burst.load(Acquire);
         (full_at, Shape { pace, burst })
+    }
+
+    #[cold]
+    fn wait_for_retune(&self) {
+        drop(self.retuning.locked());
     }
 
     #[inline]
@@ -224,7 +229,7 @@ impl AtomicBucket {
 }
 
 impl Limiter for AtomicBucket {
-    #[inline]
+    #[inline(always)]
     fn acquire(&self, ask: &Ask<'_>) -> Result<Grant, Denial> {
         loop {
             let (full_at, shape) = self.read();
