@@ -85,7 +85,9 @@ impl LimiterSet {
     /// Takes from `spare` a limit for each of `parts` that has none here to continue.
     pub(crate) fn take_missing(&mut self, spare: &mut Self, parts: &[Part<'_>], now: Time) {
         let pairs = parts.iter().zip(self.pair(parts, now));
-        let missing = pairs.filter_map(|(part, old)| old.is_none().then(|| part.clone()));
+        let missing = pairs
+            .filter(|(_, old)| old.is_none())
+            .map(|(part, _)| part.clone());
         let (paired, unpaired) = spare.split(&missing.collect::<Vec<_>>(), now);
         self.0.extend(paired);
         spare.0 = unpaired;
