@@ -84,5 +84,5 @@ pub use self::policy::{CallOptions, CallPolicy, Failover, Hedge};
 pub use self::provider::{
     Description, DownSwitch, InFlight, Percentiles, Provider, ProviderService, Subset,
 };
-pub use self::report::{CallReport, Outcome};
+pub use self::report::{AnsweredBy, CallReport, Outcome};
 pub use self::time::{Clock, Time};

@@ -1,5 +1,7 @@
 //! How an attempt ended. Statistics, health, limiters and metrics all read this one record.
 
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::time::nanos;
@@ -16,6 +18,9 @@ pub enum Outcome {
     ProviderFault,
     /// The provider failed before it could have acted, so repeating the call is always safe.
     NeverSent,
+    /// The provider did not act and did nothing wrong, as when it was recycling the connection.
+    /// The call is sent again, perhaps to the same provider.
+    Unprocessed,
 }
 
 impl Outcome {
@@ -64,7 +69,8 @@ impl CallReport {
         self.outcome
     }
 
-    /// The time from sending to the response, or to the end if there was no response.
+    /// The time from sending to the response, or to the end if there was no response. Time spent
+    /// waiting for the caller to upload the request is left out.
     pub fn first_byte(&self) -> Duration {
         Duration::from_nanos(self.first_byte_nanos)
     }
@@ -82,5 +88,34 @@ impl CallReport {
     #[inline]
     pub(crate) fn is_failure(&self) -> bool {
         self.outcome.is_some_and(Outcome::is_failure)
+    }
+}
+
+/// Which provider gave a call's reply or error, and how many attempts the call made.
+///
+/// [`ResponseFuture::attributed`](crate::ResponseFuture::attributed) gives one for any call. The HTTP
+/// and gRPC clients also put one among each response's extensions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AnsweredBy {
+    pub(crate) provider: Arc<str>,
+    pub(crate) attempts: u32,
+}
+
+impl AnsweredBy {
+    /// The provider's name.
+    pub fn provider(&self) -> &str {
+        &self.provider
+    }
+
+    /// The attempts of every kind, the first included.
+    pub fn attempts(&self) -> u32 {
+        self.attempts
+    }
+}
+
+impl fmt::Display for AnsweredBy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.attempts == 1 { "" } else { "s" };
+        write!(f, "{} ({} attempt{plural})", self.provider, self.attempts)
     }
 }

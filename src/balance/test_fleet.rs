@@ -67,9 +67,15 @@ impl TestFleet {
     /// Counts a call on the provider at `index` until the guard is dropped or
     /// [finished](InFlight::finish).
     pub fn start_call(&self, index: usize) -> InFlight {
-        let (state, now) = (&self.providers[index].state, self.context.clock.now());
-        state.on_sent();
-        InFlight::new(state, CallKind::Ordinary, (Grant::default(), 1), now, true)
+        let (provider, now) = (&self.providers[index], self.context.clock.now());
+        provider.state.on_sent();
+        InFlight::new(
+            provider,
+            CallKind::Ordinary,
+            (Grant::default(), 1),
+            now,
+            true,
+        )
     }
 
     /// Declares the provider at `index` down, or takes that back.

@@ -29,7 +29,6 @@ pin_project! {
             #[pin]
             response: Option<S::Future>,
             in_flight: Option<InFlight>,
-            provider: u64,
             classifier: Classifier<S::Response, S::Error>,
         },
         Queued { ticket: CallTicket<S, Req>, cluster: Arc<ClusterState<S, Req>> },
@@ -95,7 +94,7 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
             cost,
             priority,
             bounds,
-            deadline: call.deadline,
+            deadline: call.expiry,
         };
         let mut queued = QueuedCall {
             cluster: Arc::clone(cluster),
@@ -122,7 +121,6 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
         Self::Sent {
             response: sent.response,
             in_flight: Some(sent.in_flight),
-            provider: sent.provider,
             classifier: cluster.hooks.classifier.clone(),
         }
     }
@@ -150,11 +148,9 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
     #[inline]
     pub(super) fn sent_to(&self) -> Option<(u64, Time)> {
         match self {
-            Self::Sent {
-                provider,
-                in_flight,
-                ..
-            } => Some((*provider, in_flight.as_ref()?.sent_at())),
+            Self::Sent { in_flight, .. } => {
+                (in_flight.as_ref()).map(|own| (own.provider_id, own.sent_at()))
+            }
             _ => None,
         }
     }
@@ -173,9 +169,7 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
         let mut timed_out = AttemptResult::unsent(Error::TimedOut);
         if let Stage::Sent { in_flight, .. } = self.project() {
             timed_out.outcome = Some(Outcome::ProviderFault);
-            if let Some(in_flight) = in_flight.take().filter(|_| is_at_fault) {
-                in_flight.finish(Outcome::ProviderFault);
-            }
+            (in_flight.iter_mut()).for_each(|in_flight| in_flight.time_out(is_at_fault));
         }
         timed_out
     }

@@ -39,6 +39,7 @@ struct Settings<S: ProviderService<Req>, Req> {
     metering: Metering,
     clock: Clock,
     seed: Option<u64>,
+    first_list_wait: Duration,
 }
 
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
@@ -49,11 +50,14 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
                 classifier: Classifier::default(),
                 edits: Vec::new(),
                 timeouts: Vec::new(),
+                deadlines: Vec::new(),
+                upload: None,
             },
             checks: Vec::new(),
             metering: Metering::default(),
             clock: Clock::default(),
             seed: None,
+            first_list_wait: Duration::ZERO,
         };
         Self {
             settings,
@@ -83,13 +87,36 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
 
 /// # Hooks
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, C> {
-    /// Lets a request bring its own deadline. Of several, and [`timeout`](Self::timeout), the
+    /// Lets a request bring its own timeout. Of several, and [`timeout`](Self::timeout), the
     /// shortest holds. To give one call more time, use [`CallOptions`](crate::CallOptions).
     pub fn timeout_of(
         mut self,
         timeout: impl Fn(&Req) -> Option<Duration> + Send + Sync + 'static,
     ) -> Self {
         self.settings.hooks.timeouts.push(Box::new(timeout));
+        self
+    }
+
+    /// The same for the [`deadline`](Self::deadline). The gRPC client reads `grpc-timeout` so.
+    pub fn deadline_of(
+        mut self,
+        deadline: impl Fn(&Req) -> Option<Duration> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.hooks.deadlines.push(Box::new(deadline));
+        self
+    }
+
+    /// Keeps the time that attempts wait for their callers' uploads from counting against providers.
+    #[cfg(feature = "http")]
+    pub(crate) fn upload_of(mut self, upload: super::hooks::UploadFn<S::Future>) -> Self {
+        self.settings.hooks.upload = Some(upload);
+        self
+    }
+
+    /// Has calls wait this long after the build for the first providers, whatever their `max_wait`.
+    #[cfg(feature = "http")]
+    pub(crate) fn first_list_wait(mut self, wait: Duration) -> Self {
+        self.settings.first_list_wait = wait;
         self
     }
 
@@ -244,6 +271,9 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
             ensure_span("the interval of checks", check.every)?;
         }
         let context = FleetContext::new(settings.clock, settings.metering);
+        if !settings.first_list_wait.is_zero() {
+            context.set_first_list_by(context.clock.now() + settings.first_list_wait);
+        }
         let (snapshot, commands) = Reconciler::start(
             &context,
             settings.layers,

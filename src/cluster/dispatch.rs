@@ -126,7 +126,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         let (provider, readiness) = (&self.snapshot.fleet[index], self.readiness(index));
         let is_busy = (provider.state.availability).is_busy(self.cx.wakeup(readiness));
         match is_busy || self.cx.cost_ahead(readiness, self.ask.priority) > 0 {
-            true => Err(Blocked::on(readiness, Error::Busy)),
+            true => Err(self.busy(index)),
             false => Ok(()),
         }
     }
@@ -175,7 +175,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
             &self.snapshot.members[index].endpoint,
             self.readiness(index),
         );
-        let busy = || Blocked::on(readiness, Error::Busy);
+        let busy = || self.busy(index);
         if self.cx.cost_ahead(readiness, self.ask.priority) > 0 {
             return Err(busy());
         }
@@ -288,6 +288,14 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
     }
 
     #[cold]
+    fn busy(&self, index: usize) -> Blocked {
+        Blocked {
+            connected_by: self.snapshot.fleet[index].state.availability.connected_by(),
+            ..Blocked::on(self.readiness(index), Error::Busy)
+        }
+    }
+
+    #[cold]
     fn down(&self, index: usize) -> Blocked {
         Blocked::on(self.readiness(index), Error::NoProvider { cause: None })
     }
@@ -304,12 +312,15 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
     ) -> Sent<S::Future> {
         let (provider, now) = (self.provider, self.now);
         for edit in &cluster.hooks.edits {
-            let deadline = call.attempt_deadline(now);
+            let left = |until: Time| (until != Time::NEVER).then(|| until.since(now));
             let attempt = Attempt {
                 number: call.number,
                 provider,
                 elapsed: now.since(call.began),
-                time_left: (deadline != Time::NEVER).then(|| deadline.since(now)),
+                time_left: left(call.attempt_expiry(now)),
+                deadline: left(call.deadline),
+                timeout: call.timeout.or(call.attempt_timeout),
+                idle_timeout: call.idle_timeout,
             };
             edit(&mut request, &attempt);
         }
@@ -322,10 +333,14 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
         );
         provider.state.on_sent();
         let paid = (self.grant, self.cost);
+        let response = self.service.call(request);
+        let mut in_flight = InFlight::new(provider, self.kind, paid, now, snapshot.is_timed);
+        if let Some((upload_of, response)) = cluster.hooks.upload.zip(response.as_ref()) {
+            in_flight.upload = upload_of(response);
+        }
         Sent {
-            response: self.service.call(request),
-            in_flight: InFlight::new(&provider.state, self.kind, paid, now, snapshot.is_timed),
-            provider: provider.id,
+            response,
+            in_flight,
         }
     }
 }

@@ -39,6 +39,8 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
         let settings = vec![
             ("timeout", or_none(policy.timeout())),
             ("attempt_timeout", or_none(policy.attempt_timeout())),
+            ("deadline", or_none(policy.deadline())),
+            ("idle_timeout", or_none(policy.idle_timeout())),
             ("retries", retries.to_string()),
             ("repeatable", policy.is_repeatable(request).to_string()),
             ("hedge", or_none(hedge)),

@@ -1,7 +1,7 @@
 //! Fail-back: a call that fails is queued, and tried again later without its caller.
 
 use std::fmt;
-use std::future::poll_fn;
+use std::future::{poll_fn, ready};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -11,8 +11,11 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tower::Service;
 
+use super::completion::{Completion, OnResponse};
+use super::future::Reply;
 use super::service::Cluster;
 use crate::error::{ConfigError, Error, ensure, ensure_span};
+use crate::policy::CallOptions;
 use crate::provider::ProviderService;
 use crate::report::Outcome;
 
@@ -65,18 +68,18 @@ impl<Req, E> FailBack<Req, E> {
         self
     }
 
-    fn may_repeat<T>(
+    fn may_repeat(
         &self,
         request: &Req,
-        result: &Result<T, Error<E>>,
+        error: Option<&Error<E>>,
         outcome: Option<Outcome>,
     ) -> bool {
         let is_repeatable = || self.repeatable.iter().any(|test| test(request));
         match outcome {
             // A call that timed out in the queue may have been sent in that very moment.
-            None if matches!(result, Err(Error::TimedOut)) => is_repeatable(),
-            None => !matches!(result, Err(Error::Closed | Error::TooCostly)),
-            Some(Outcome::NeverSent) => true,
+            None if matches!(error, Some(Error::TimedOut)) => is_repeatable(),
+            None => !matches!(error, Some(Error::Closed | Error::TooCostly)),
+            Some(Outcome::NeverSent | Outcome::Unprocessed) => true,
             Some(Outcome::ProviderFault) => is_repeatable(),
             Some(Outcome::Success | Outcome::CallerFault) => false,
         }
@@ -100,10 +103,19 @@ pub enum Delivery<T> {
     Queued,
 }
 
+/// What fail-back must know of requests and responses.
+pub(crate) struct Protocol<Req, Response> {
+    pub(crate) copy: fn(&mut Req) -> Option<Req>,
+    pub(crate) options: fn(&Req) -> CallOptions,
+    /// Reads a response that nobody waits for, and gives its outcome if its end changes that.
+    pub(crate) drain: fn(Response) -> BoxFuture<'static, Option<Outcome>>,
+}
+
 /// The service of [`Cluster::fail_back`]. Clones share the queue.
-pub struct FailBackService<S: ProviderService<Req>, Req> {
-    cluster: Cluster<S, Req>,
+pub struct FailBackService<S: ProviderService<Req>, Req, C: Completion<S::Response> = OnResponse> {
+    cluster: Cluster<S, Req, C>,
     settings: Arc<FailBack<Req, S::Error>>,
+    protocol: Arc<Protocol<Req, C::Output>>,
     room: Arc<Semaphore>,
 }
 
@@ -113,51 +125,83 @@ impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> Cluster<S, 
         self,
         settings: FailBack<Req, S::Error>,
     ) -> Result<FailBackService<S, Req>, ConfigError> {
+        let protocol = Protocol {
+            copy: |request: &mut Req| Some(request.clone()),
+            options: |_| CallOptions::new(),
+            drain: |_| Box::pin(ready(None)),
+        };
+        FailBackService::new(self, settings, protocol)
+    }
+}
+
+impl<S, Req, C> FailBackService<S, Req, C>
+where
+    S: ProviderService<Req> + 'static,
+    Req: Send + 'static,
+    C: Completion<S::Response>,
+{
+    pub(crate) fn new(
+        cluster: Cluster<S, Req, C>,
+        settings: FailBack<Req, S::Error>,
+        protocol: Protocol<Req, C::Output>,
+    ) -> Result<Self, ConfigError> {
         ensure!(
             (1..=Semaphore::MAX_PERMITS).contains(&settings.capacity) && settings.retries > 0,
             "fail-back needs a capacity and a number of retries of at least 1"
         );
         ensure_span("fail-back's interval", settings.interval)?;
-        Ok(FailBackService {
-            cluster: self,
+        Ok(Self {
+            cluster,
             room: Arc::new(Semaphore::new(settings.capacity)),
             settings: Arc::new(settings),
+            protocol: Arc::new(protocol),
         })
     }
-}
 
-impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> FailBackService<S, Req> {
     /// How many calls are queued.
     pub fn queued(&self) -> usize {
         self.settings.capacity - self.room.available_permits()
     }
 
-    async fn send(
-        &mut self,
-        request: Req,
-    ) -> (Result<S::Response, Error<S::Error>>, Option<Outcome>) {
-        let mut call = pin!(self.cluster.call(request));
-        poll_fn(|cx| call.as_mut().poll_judged(cx)).await
+    async fn send(&mut self, request: Req) -> (Reply<S, Req, C>, Option<Outcome>) {
+        let options = (self.protocol.options)(&request);
+        let mut call = pin!(self.cluster.send_with(request, &options));
+        poll_fn(|cx| call.as_mut().poll_with(cx, |outcome, _| outcome)).await
     }
 
-    async fn redeliver(mut self, request: Req, _place: OwnedSemaphorePermit) {
-        for left in (0..self.settings.retries).rev() {
+    async fn redeliver(mut self, mut request: Req, _place: OwnedSemaphorePermit) {
+        let mut error = None;
+        for _ in 0..self.settings.retries {
             tokio::time::sleep(self.settings.interval).await;
-            let (result, outcome) = self.send(request.clone()).await;
+            let Some(copy) = (self.protocol.copy)(&mut request) else {
+                break;
+            };
+            let (result, mut outcome) = self.send(copy).await;
+            error = match result.map(self.protocol.drain) {
+                Ok(end) => {
+                    outcome = end.await.or(outcome);
+                    None
+                }
+                Err(error) => Some(error),
+            };
             if outcome == Some(Outcome::Success) {
                 return;
             }
-            if left == 0 || !self.settings.may_repeat(&request, &result, outcome) {
-                return (self.settings.on_give_up)(request, result.err());
+            if !self.settings.may_repeat(&request, error.as_ref(), outcome) {
+                break;
             }
         }
+        (self.settings.on_give_up)(request, error);
     }
 }
 
-impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> Service<Req>
-    for FailBackService<S, Req>
+impl<S, Req, C> Service<Req> for FailBackService<S, Req, C>
+where
+    S: ProviderService<Req> + 'static,
+    Req: Send + 'static,
+    C: Completion<S::Response, Output: Send> + Send + 'static,
 {
-    type Response = Delivery<S::Response>;
+    type Response = Delivery<C::Output>;
     type Error = Error<S::Error>;
     type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
 
@@ -165,17 +209,18 @@ impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> Service<Req
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Req) -> Self::Future {
-        let mut this = self.clone();
+    fn call(&mut self, mut request: Req) -> Self::Future {
+        let (mut this, copy) = (self.clone(), self.protocol.copy);
         Box::pin(async move {
-            let (result, outcome) = this.send(request.clone()).await;
-            if this.settings.may_repeat(&request, &result, outcome)
+            let spare = copy(&mut request);
+            let (result, outcome) = this.send(request).await;
+            if let Some(mut spare) = spare
+                && (this.settings).may_repeat(&spare, result.as_ref().err(), outcome)
+                && let Some(spare) = copy(&mut spare)
                 && let Ok(place) = Arc::clone(&this.room).try_acquire_owned()
             {
-                this.cluster
-                    .state
-                    .runtime
-                    .spawn(this.clone().redeliver(request, place));
+                let runtime = this.cluster.state.runtime.clone();
+                runtime.spawn(this.redeliver(spare, place));
                 return Ok(Delivery::Queued);
             }
             result.map(Delivery::Answered)
@@ -183,18 +228,21 @@ impl<S: ProviderService<Req> + 'static, Req: Clone + Send + 'static> Service<Req
     }
 }
 
-impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Clone for FailBackService<S, Req> {
+impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Clone
+    for FailBackService<S, Req, C>
+{
     fn clone(&self) -> Self {
         Self {
             cluster: self.cluster.clone(),
             settings: Arc::clone(&self.settings),
+            protocol: Arc::clone(&self.protocol),
             room: Arc::clone(&self.room),
         }
     }
 }
 
-impl<S: ProviderService<Req> + 'static, Req: Send + 'static> fmt::Debug
-    for FailBackService<S, Req>
+impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> fmt::Debug
+    for FailBackService<S, Req, C>
 {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("FailBackService")

@@ -1,7 +1,8 @@
 //! One call: its policy, its deadline, and the race between its attempts.
 
 use std::fmt;
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -10,13 +11,13 @@ use tokio::time::Sleep;
 
 use super::attempt::{AttemptFuture, AttemptResult};
 use super::completion::{Completion, OnResponse};
-use super::retry::RetryState;
+use super::retry::{Reason, RetryState};
 use super::state::{Blocked, CallState, ClusterState};
 use crate::error::Error;
 use crate::health::RetryBudget;
 use crate::policy::{CallOptions, Matches};
 use crate::provider::{InFlight, ProviderService};
-use crate::report::Outcome;
+use crate::report::{AnsweredBy, Outcome};
 use crate::sync::contain;
 use crate::time::{Clock, Time};
 
@@ -59,27 +60,25 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
         let start = || {
             let mut matches = Matches::new();
             let policy = snapshot.policy.resolve(&request, &mut matches);
-            let timeout = options.timeout.unwrap_or_else(|| policy.timeout());
-            let own_timeouts = cluster.hooks.timeouts.iter().filter_map(|of| of(&request));
             let mut call = CallState::new(now);
             call.only = only;
-            call.deadline =
-                (own_timeouts.chain(timeout).min()).map_or(Time::NEVER, |span| now + span);
-            call.attempt_timeout =
-                (options.attempt_timeout).unwrap_or_else(|| policy.attempt_timeout());
-            if call.deadline <= now {
+            call.set_times(&request, options, &policy, &cluster.hooks);
+            if call.expiry <= now {
                 let error = Some(Error::TimedOut);
                 let attempt = AttemptFuture::Refused { error };
                 attempts = Attempts::One { attempt };
                 return;
             }
             let mut retry = None;
-            if policy.has_failover() && only.is_none() {
+            if policy.has_failover() {
                 call.seed(&cluster.random);
+                // A call for one provider has nowhere else to go, so it can only be resent.
+                let once = only.map(|_| options.repeatable(false));
+                let options = once.as_ref().unwrap_or(options);
                 retry = RetryState::new(cluster, &policy, options, &mut request);
             }
             let attempt = AttemptFuture::start(cluster, &snapshot, &policy, request, &call, now);
-            if retry.is_none() && call.attempt_deadline(now) == Time::NEVER {
+            if retry.is_none() && call.attempt_expiry(now) == Time::NEVER {
                 attempts = Attempts::One { attempt };
                 return;
             }
@@ -107,12 +106,21 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
         }
     }
 
-    /// The reply, with the outcome of the attempt that gave it.
+    /// Gives the reply together with who answered, which for a call that timed out is the provider
+    /// that had its last attempt. That is `None` if no provider had one.
+    pub async fn attributed(self) -> (Reply<S, Req, C>, Option<AnsweredBy>) {
+        let mut call = pin!(self);
+        let answered_by = |_, call: Option<&InFlight>| call.map(InFlight::answered_by);
+        poll_fn(|cx| call.as_mut().poll_with(cx, answered_by)).await
+    }
+
+    /// The reply, and what `inspect` makes of the outcome and the guard of the attempt that gave it.
     #[inline]
-    pub(super) fn poll_judged(
+    pub(crate) fn poll_with<T>(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<(Reply<S, Req, C>, Option<Outcome>)> {
+        inspect: impl FnOnce(Option<Outcome>, Option<&InFlight>) -> T,
+    ) -> Poll<(Reply<S, Req, C>, T)> {
         let this = self.project();
         let mut winner;
         let (last, in_flight) = match this.attempts.project() {
@@ -121,6 +129,9 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
                 let (supervisor, last);
                 supervisor = call.as_mut().expect("polled after completion");
                 (last, winner) = ready!(supervisor.as_mut().poll(cx));
+                if let Some(winner) = &mut winner {
+                    winner.attempts = supervisor.call.number;
+                }
                 // This cancels any attempts that lost.
                 *call = None;
                 (last, Some(&mut winner))
@@ -132,11 +143,12 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
             }
             guard.take()
         });
+        let inspected = inspect(last.outcome, in_flight.as_ref());
         let reply = last.result.map(|response| {
             let in_flight = in_flight.expect("a response comes with its guard");
             this.completion.track(in_flight, response)
         });
-        Poll::Ready((reply, last.outcome))
+        Poll::Ready((reply, inspected))
     }
 }
 
@@ -147,7 +159,7 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Future
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_judged(cx).map(|(reply, _)| reply)
+        self.poll_with(cx, |_, _| ()).map(|(reply, ())| reply)
     }
 }
 
@@ -239,7 +251,7 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
             call.note_tried(provider);
             sent
         });
-        let deadline = sent.map_or(call.deadline, |sent| call.attempt_deadline(sent));
+        let deadline = sent.map_or(call.expiry, |sent| call.attempt_expiry(sent));
         let ended = match attempt.as_mut().poll(cx) {
             Poll::Ready(ended) => ended,
             Poll::Pending if *self.now < deadline => {
@@ -251,7 +263,7 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
                 let had_time = |sent: Time| deadline.since(sent) >= sent.since(call.began);
                 attempt
                     .as_mut()
-                    .time_out(deadline < call.deadline || sent.is_some_and(had_time))
+                    .time_out(deadline < call.expiry || sent.is_some_and(had_time))
             }
         };
         let in_flight = attempt.in_flight().and_then(Option::take);
@@ -262,26 +274,36 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
     /// Returns the result if it answers the call. Otherwise keeps it, and retries if that is allowed.
     #[inline]
     fn on_attempt_end(&mut self, index: usize, mut ended: Ended<S, Req>) -> Option<Ended<S, Req>> {
+        let provider = ended.1.as_ref().map(|in_flight| in_flight.provider_id);
         match (ended.0.outcome, &mut *self.retry) {
             (_, None) => return Some(ended),
-            (Some(outcome), Some(retry)) if !outcome.is_failure() => {
+            (Some(Outcome::Success | Outcome::CallerFault), Some(retry)) => {
                 retry.on_answer(self.call);
                 return Some(ended);
             }
             (Some(outcome), Some(retry)) => {
-                if retry.allows_retry(outcome, self.call) {
+                if outcome == Outcome::Unprocessed {
+                    // Its provider is as good a choice as before, and hashed keys must stay there.
+                    self.call.tried.retain(|tried| Some(*tried) != provider);
+                }
+                if let Some(reason) = retry.follow_up(outcome, self.call) {
                     // The provider hears of its failure before the next pick, not when the call ends.
                     ended.1.iter_mut().for_each(InFlight::end_at_response);
-                    self.start_attempt(true);
+                    self.start_attempt(reason);
                 }
             }
             (None, Some(_)) => {
                 // It was never placed, so it costs no budget, and an earlier failure says more.
                 let budget = index.checked_sub(1).and_then(|at| self.later[at].1.take());
                 budget.inspect(RetryBudget::refund);
-                if self.failure.is_some() && !matches!(ended.0.result, Err(Error::TimedOut)) {
+                let earlier = (self.failure.as_ref()).map(|(earlier, _)| earlier.outcome);
+                if earlier.is_some_and(|outcome| outcome != Some(Outcome::Unprocessed))
+                    && !matches!(ended.0.result, Err(Error::TimedOut))
+                {
                     return None;
                 }
+                // The call still concerns the provider that it last went to.
+                ended.1 = self.failure.take().and_then(|(_, in_flight)| in_flight);
             }
         }
         *self.failure = Some(ended);
@@ -296,14 +318,14 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
         };
         match retry.parallel_at(sent) {
             Some(due) if due > *self.now => return due,
-            _ => (0..retry.take_parallel()).for_each(|_| self.start_attempt(false)),
+            _ => (0..retry.take_parallel()).for_each(|_| self.start_attempt(Reason::HedgeOrFork)),
         }
         Time::NEVER
     }
 
     #[cold]
-    fn start_attempt(&mut self, is_retry: bool) {
-        let started = (self.retry.as_mut()).and_then(|retry| retry.start(self.call, is_retry));
+    fn start_attempt(&mut self, reason: Reason) {
+        let started = (self.retry.as_mut()).and_then(|retry| retry.start(self.call, reason));
         if let Some((attempt, budget)) = started {
             (attempt.sent_to()).inspect(|&(provider, _)| self.call.note_tried(provider));
             self.later.push((Box::pin(Some(attempt)), budget));

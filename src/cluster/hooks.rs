@@ -1,19 +1,25 @@
 //! The user's functions that are given to the builder once, and are no part of the policy.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tower::Service;
 
 use crate::health::Classifier;
-use crate::provider::Provider;
+use crate::provider::{Provider, UploadClock};
 
 type EditFn<Req> = Box<dyn Fn(&mut Req, &Attempt<'_>) + Send + Sync>;
-type TimeoutFn<Req> = Box<dyn Fn(&Req) -> Option<Duration> + Send + Sync>;
+pub(super) type TimeoutFn<Req> = Box<dyn Fn(&Req) -> Option<Duration> + Send + Sync>;
+
+pub(super) type UploadFn<Future> = fn(&Future) -> Option<Arc<UploadClock>>;
 
 pub(super) struct Hooks<S: Service<Req>, Req> {
     pub(super) classifier: Classifier<S::Response, S::Error>,
     pub(super) edits: Vec<EditFn<Req>>,
     pub(super) timeouts: Vec<TimeoutFn<Req>>,
+    pub(super) deadlines: Vec<TimeoutFn<Req>>,
+    /// Finds the clock of an attempt whose request is still being uploaded.
+    pub(super) upload: Option<UploadFn<S::Future>>,
 }
 
 /// An attempt that is about to be sent; see [`Builder::edit_attempt`](crate::Builder::edit_attempt).
@@ -26,6 +32,12 @@ pub struct Attempt<'a> {
     pub provider: &'a Provider,
     /// How long ago the call was made.
     pub elapsed: Duration,
-    /// How long it has, if any timeout applies.
+    /// How long it has until its response, if any timeout or deadline applies.
     pub time_left: Option<Duration>,
+    /// What is left of the call's [`deadline`](crate::Builder::deadline).
+    pub deadline: Option<Duration>,
+    /// The call's whole [`timeout`](crate::Builder::timeout), or failing that each attempt's.
+    pub timeout: Option<Duration>,
+    /// The call's [`idle_timeout`](crate::Builder::idle_timeout).
+    pub idle_timeout: Option<Duration>,
 }

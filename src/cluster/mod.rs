@@ -20,9 +20,13 @@ mod service;
 mod state;
 mod status;
 
+#[cfg(feature = "http")]
+pub(crate) use self::broadcast::to_each;
 pub use self::builder::Builder;
 pub use self::check::Direct;
 pub use self::completion::{Completion, OnResponse};
+#[cfg(feature = "http")]
+pub(crate) use self::fail_back::Protocol;
 pub use self::fail_back::{Delivery, FailBack, FailBackService};
 pub use self::future::ResponseFuture;
 pub use self::handle::Handle;

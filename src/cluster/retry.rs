@@ -1,5 +1,5 @@
-//! Whether a call gets another attempt. A retry, a hedge and a fork are all the same thing here:
-//! a copy of the request, sent to a provider not yet tried.
+//! Whether a call gets another attempt, which is a copy of the request: a retry, a hedge, a fork, or
+//! a resend of an attempt that no provider acted on (gRFC A6's transparent retry).
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +14,19 @@ use crate::sync::contain;
 use crate::time::Time;
 use crate::trace::event;
 
+/// Resends cost no budget, so only these cap them. A failure takes the allowance of many resends,
+/// because a dead provider is soon found, while a busy one may recycle connections often.
+const RESEND_ALLOWANCE: u32 = 100;
+const PRICE_OF_FAILURE: u32 = 20;
+
+/// Why a call gets another attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reason {
+    Retry,
+    Resend,
+    HedgeOrFork,
+}
+
 /// What is left of one call's failover.
 pub(super) struct RetryState<S: ProviderService<Req>, Req> {
     cluster: Arc<ClusterState<S, Req>>,
@@ -21,6 +34,7 @@ pub(super) struct RetryState<S: ProviderService<Req>, Req> {
     spare: Req,
     is_repeatable: bool,
     retries_left: u32,
+    resends_left: u32,
     /// How many hedges or forks may still go, and how long after the first attempt.
     parallel: Option<(u32, Duration)>,
     hedge: Option<(Hedge, Arc<LatencyQuantile>)>,
@@ -57,6 +71,7 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
             cluster: Arc::clone(cluster),
             is_repeatable,
             retries_left: policy.retries(),
+            resends_left: RESEND_ALLOWANCE,
             parallel: parallel.filter(|_| is_repeatable),
             hedge,
         })
@@ -70,15 +85,17 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
         }
     }
 
-    /// Whether an attempt that ended so is to be followed by another. It counts that retry.
-    pub(super) fn allows_retry(&mut self, outcome: Outcome, call: &mut CallState) -> bool {
-        let never_sent = outcome == Outcome::NeverSent;
-        let is_allowed = self.retries_left > 0 && (self.is_repeatable || never_sent);
-        if is_allowed {
-            self.retries_left -= 1;
-            call.may_revisit = never_sent;
-        }
-        is_allowed
+    /// Whether an attempt that ended so is to be followed by another. It counts that one.
+    pub(super) fn follow_up(&mut self, outcome: Outcome, call: &mut CallState) -> Option<Reason> {
+        let (reason, left, price) = match outcome {
+            Outcome::Unprocessed => (Reason::Resend, &mut self.resends_left, 1),
+            Outcome::NeverSent => (Reason::Resend, &mut self.resends_left, PRICE_OF_FAILURE),
+            _ if self.is_repeatable => (Reason::Retry, &mut self.retries_left, 1),
+            _ => return None,
+        };
+        *left = left.checked_sub(price)?;
+        call.may_revisit = reason == Reason::Resend;
+        Some(reason)
     }
 
     /// When the hedges or forks of a first attempt that was sent at `sent` are due.
@@ -102,28 +119,26 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
     pub(super) fn start(
         &mut self,
         call: &mut CallState,
-        is_retry: bool,
+        reason: Reason,
     ) -> Option<FurtherAttempt<S, Req>> {
-        let (cluster, reason) = (
-            &self.cluster,
-            if is_retry { "retry" } else { "hedge or fork" },
-        );
+        let cluster = &self.cluster;
         let (now, snapshot) = (cluster.context.clock.now(), cluster.snapshot.load());
-        let in_time = now < call.deadline;
+        let in_time = now < call.expiry;
         let start = || {
             let mut matches = Matches::new();
             let policy = snapshot.policy.resolve(&self.spare, &mut matches);
             let request = policy.copy(&mut self.spare)?;
-            let budget = match policy.parallel() {
-                _ if is_retry => policy.retry_budget(),
-                Some(Parallel::Hedge(_, budget, _)) => Some(budget),
-                parallel => parallel.map(|_| None)?,
+            let budget = match (reason, policy.parallel()) {
+                (Reason::Retry, _) => policy.retry_budget(),
+                (Reason::Resend, _) => None,
+                (_, Some(Parallel::Hedge(_, budget, _))) => Some(budget),
+                (_, parallel) => parallel.map(|_| None)?,
             };
             if budget.is_some_and(|budget| !budget.withdraw(now)) {
                 event!(DEBUG, "no budget for another attempt", reason = reason);
                 return None;
             }
-            (call.number, call.may_wait) = (call.number + 1, is_retry);
+            (call.number, call.may_wait) = (call.number + 1, reason != Reason::HedgeOrFork);
             event!(
                 DEBUG,
                 "another attempt",

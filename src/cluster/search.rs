@@ -85,10 +85,13 @@ pub(super) fn search<'a: 'r, 'r, S: ProviderService<Req>, Req>(
         Some(Ok(reservation)) => return Ok(reservation),
         Some(Err(blocked)) => blocked,
         // A further attempt is not worth waiting for a provider to appear.
-        None if call.is_restricted() && !call.may_revisit => {
+        None if call.only.is_some() || !may_go_back => {
             Blocked::for_good(Error::NoProvider { cause: None })
         }
-        None => search.declined(Blocked::on(search.set, Error::NoProvider { cause: None })),
+        None => search.declined(Blocked {
+            connected_by: dispatch.cluster.context.first_list_by(),
+            ..Blocked::on(search.set, Error::NoProvider { cause: None })
+        }),
     };
     search.finish(subset, &mut blocked);
     Err(blocked)
@@ -141,7 +144,12 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
                     };
                     let ahead = dispatch.cx.cost_ahead(self.set, dispatch.ask.priority);
                     if ahead > 0 && dispatch.ask.cost > 0 && matches!(pick, Pick::Prefer(_)) {
-                        return Some(Err(self.forecast(ahead, reach)));
+                        let state = &dispatch.snapshot.fleet[pick.index()].state;
+                        let mut blocked = self.forecast(ahead, reach);
+                        if blocked.may_wake {
+                            blocked.connected_by = state.availability.connected_by();
+                        }
+                        return Some(Err(blocked));
                     }
                     match dispatch.claim(pick.index(), reach.allows_ejected) {
                         Ok(reservation) => return Some(Ok(reservation)),
@@ -294,6 +302,9 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
             blocked.until = probes.fold(blocked.until, Time::min);
         }
         blocked.may_wake |= cx.is_overestimate();
+        if !self.dispatch.call.may_wait {
+            blocked.connected_by = Time::ZERO;
+        }
         let is_only_time = !blocked.may_wake && blocked.patience == Patience::MaxWait;
         if blocked.key == self.set && is_only_time && self.is_cacheable() {
             (cluster.refusals).insert(self.set.owner, self.changes, blocked.until);
@@ -414,6 +425,7 @@ impl Exhausted {
             return;
         };
         soonest.may_wake |= blocked.may_wake;
+        soonest.connected_by = soonest.connected_by.max(blocked.connected_by);
         if soonest.patience != blocked.patience {
             soonest.patience = Patience::MaxWait;
         }

@@ -55,7 +55,7 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Cluster<S, Req, C
     /// Makes a call that has its own timeout, or says for itself whether it is safe to repeat.
     #[inline]
     pub fn send_with(&self, request: Req, options: &CallOptions) -> ResponseFuture<S, Req, C> {
-        ResponseFuture::start(&self.state, request, options, None, self.completion.clone())
+        self.send_to(None, request, options)
     }
 
     /// Fail-safe: a service that answers with `fallback` instead of any error.

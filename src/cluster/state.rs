@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::sync::mpsc;
+use tower::Service;
 
-use super::hooks::Hooks;
+use super::hooks::{Hooks, TimeoutFn};
 use crate::discovery::{Command, SnapshotCell};
 use crate::error::Error;
+use crate::policy::{CallOptions, Resolved};
 use crate::provider::{FleetContext, InFlight, ProviderService, is_inside_provider};
 use crate::queue::{self, Terms, Ticket};
 use crate::random::Random;
@@ -40,8 +42,13 @@ pub(super) struct ClusterState<S: ProviderService<Req>, Req> {
 #[derive(Clone)]
 pub(super) struct CallState {
     pub(super) began: Time,
+    /// When the response must have arrived: the sooner of the timeout and the deadline.
+    pub(super) expiry: Time,
+    /// When a streamed response must have ended.
     pub(super) deadline: Time,
+    pub(super) timeout: Option<Duration>,
     pub(super) attempt_timeout: Option<Duration>,
+    pub(super) idle_timeout: Option<Duration>,
     /// 1 for the first attempt.
     pub(super) number: u32,
     /// The ids of the providers that earlier attempts went to.
@@ -65,8 +72,11 @@ impl CallState {
     pub(super) fn new(began: Time) -> Self {
         Self {
             began,
+            expiry: Time::NEVER,
             deadline: Time::NEVER,
+            timeout: None,
             attempt_timeout: None,
+            idle_timeout: None,
             number: 1,
             tried: SmallVec::new(),
             may_revisit: false,
@@ -78,6 +88,29 @@ impl CallState {
         }
     }
 
+    /// Takes the time limits from the call's own options, its policy and the request.
+    #[inline]
+    pub(super) fn set_times<S: Service<Req>, Req>(
+        &mut self,
+        request: &Req,
+        options: &CallOptions,
+        policy: &Resolved<'_, Req>,
+        hooks: &Hooks<S, Req>,
+    ) {
+        let shortest = |hooks: &[TimeoutFn<Req>], given: Option<Duration>| {
+            hooks.iter().filter_map(|of| of(request)).chain(given).min()
+        };
+        let after = |span: Option<Duration>| span.map_or(Time::NEVER, |span| self.began + span);
+        let timeout = options.timeout.unwrap_or_else(|| policy.timeout());
+        let deadline = options.deadline.unwrap_or_else(|| policy.deadline());
+        self.timeout = shortest(&hooks.timeouts, timeout);
+        self.deadline = after(shortest(&hooks.deadlines, deadline));
+        self.expiry = after(self.timeout).min(self.deadline);
+        self.attempt_timeout =
+            (options.attempt_timeout).unwrap_or_else(|| policy.attempt_timeout());
+        self.idle_timeout = (options.idle_timeout).unwrap_or_else(|| policy.idle_timeout());
+    }
+
     /// Whether some providers of its route are not open to it.
     #[inline]
     pub(super) fn is_restricted(&self) -> bool {
@@ -86,9 +119,9 @@ impl CallState {
 
     /// When an attempt that is sent at `sent` runs out of time.
     #[inline]
-    pub(super) fn attempt_deadline(&self, sent: Time) -> Time {
+    pub(super) fn attempt_expiry(&self, sent: Time) -> Time {
         let own = self.attempt_timeout.map_or(Time::NEVER, |span| sent + span);
-        own.min(self.deadline)
+        own.min(self.expiry)
     }
 
     #[inline]
@@ -112,15 +145,13 @@ pub(super) struct QueuedCall<S: ProviderService<Req>, Req> {
     pub(super) call: CallState,
 }
 
-pub(super) type CallTicket<S, Req> =
-    Ticket<Sent<<S as tower::Service<Req>>::Future>, Error<Infallible>>;
+pub(super) type CallTicket<S, Req> = Ticket<Sent<<S as Service<Req>>::Future>, Error<Infallible>>;
 
 /// An attempt that a provider has been given.
 pub(super) struct Sent<F> {
     /// `None` if the provider's `call` panicked.
     pub(super) response: Option<F>,
     pub(super) in_flight: InFlight,
-    pub(super) provider: u64,
 }
 
 /// For each set of providers that was lately found out of tokens: until when. A flood of refusals

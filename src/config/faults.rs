@@ -14,6 +14,8 @@ use crate::route::Invocation;
 pub(super) struct FaultsConfig {
     timeout: Option<Timeout>,
     attempt_timeout: Option<Timeout>,
+    deadline: Option<Timeout>,
+    idle_timeout: Option<Timeout>,
     retries: Option<u32>,
     repeatable: Option<PlainOr<bool, Vec<Method>>>,
     budget: Option<f64>,
@@ -69,6 +71,8 @@ impl FaultsConfig {
     pub(super) fn add_to<Req: Invocation + 'static>(&self, policy: &mut CallPolicy<Req>) {
         policy.timeout = self.timeout.map(|timeout| timeout.0);
         policy.attempt_timeout = self.attempt_timeout.map(|timeout| timeout.0);
+        policy.deadline = self.deadline.map(|deadline| deadline.0);
+        policy.idle_timeout = self.idle_timeout.map(|timeout| timeout.0);
         (policy.retries, policy.fork) = (self.retries, self.fork);
         if self.budget.is_some() || self.budget_reserve.is_some() {
             let Budget { ratio, reserve } = Budget::FOR_RETRIES;

@@ -4,6 +4,7 @@
 
 mod address_pattern;
 mod balance;
+mod connection;
 mod dubbo;
 mod faults;
 mod limits;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use self::balance::BalanceConfig;
+use self::connection::ConnectionConfig;
 pub use self::dubbo::{DubboConditions, DubboTags};
 use self::faults::FaultsConfig;
 use self::limits::LimitsConfig;
@@ -69,6 +71,7 @@ pub struct Config {
     version: Version,
     providers: Option<ProviderList>,
     dns: Option<DnsName>,
+    connection: Option<ConnectionConfig>,
     redis: Option<RedisConfig>,
     balance: BalanceConfig,
     limits: LimitsConfig,
@@ -101,7 +104,23 @@ impl Config {
     /// The providers that it lists.
     pub fn providers(&self) -> Vec<Description> {
         let each = |list: &ProviderList| list.descriptions(&self.context);
-        self.providers.as_ref().map_or(Vec::new(), each)
+        self.connected()(self.providers.as_ref().map_or(Vec::new(), each))
+    }
+
+    /// Lays each provider's own connection settings over the section's.
+    fn connected(&self) -> impl Fn(Vec<Description>) -> Vec<Description> + use<> {
+        let section = self.connection.as_ref().map(|all| Arc::new(all.settings()));
+        move |mut providers| {
+            for (provider, section) in providers.iter_mut().zip(section.iter().cycle()) {
+                let own = (provider.connection.as_ref()).map(|own| Arc::new(section.under(own)));
+                provider.connection = Some(own.unwrap_or_else(|| Arc::clone(section)));
+            }
+            providers
+        }
+    }
+
+    fn connections(&self) -> impl Iterator<Item = &ConnectionConfig> {
+        (self.connection.iter()).chain(self.providers.iter().flat_map(ProviderList::connections))
     }
 
     /// The DNS name that it gives in place of providers.
@@ -144,6 +163,8 @@ impl Config {
             self.limits.inherit.is_none(),
             "`limits.inherit` applies only to an override"
         );
+        (self.connection.iter_mut()).try_for_each(|all| all.resolve(folder, files))?;
+        (self.providers.iter_mut()).try_for_each(|list| list.resolve(folder, files))?;
         self.routes.resolve(folder, files)?;
         self.limits.resolve(folder, files)?;
         self.files = files.clone();
@@ -164,6 +185,10 @@ impl Config {
         ensure!(
             self.redis.is_none() || cfg!(feature = "redis"),
             "`redis` in a configuration needs the `redis` feature"
+        );
+        ensure!(
+            !self.connections().any(ConnectionConfig::is_unresolved),
+            "the configuration refers to files or variables, so call `Config::resolve` first"
         );
         Ok(self.rules_as_connected())
     }

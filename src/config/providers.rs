@@ -1,16 +1,20 @@
 //! The `providers` list.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 
+use super::connection::ConnectionConfig;
 use super::quota::{Context, QuotaConfig};
 use super::set;
+use super::text::Files;
 use super::value::{ShortOrLong, Span, deserialize_list};
 use crate::balance::MAX_MEMBERS;
 use crate::error::{ConfigError, ensure};
-use crate::provider::{Description, split_address};
+use crate::provider::{Description, authority_of, split_address};
 
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct ProviderList(Vec<Entry>);
@@ -22,6 +26,18 @@ impl ProviderList {
 
     pub(super) fn quotas(&self) -> impl Iterator<Item = &QuotaConfig> {
         self.0.iter().filter_map(|entry| entry.0.quota.as_ref())
+    }
+
+    pub(super) fn connections(&self) -> impl Iterator<Item = &ConnectionConfig> {
+        (self.0.iter()).filter_map(|entry| entry.0.connection.as_deref())
+    }
+
+    pub(super) fn resolve(&mut self, folder: &Path, files: &mut Files) -> Result<(), ConfigError> {
+        let mut own = self
+            .0
+            .iter_mut()
+            .filter_map(|entry| entry.0.connection.as_mut());
+        own.try_for_each(|connection| connection.resolve(folder, files))
     }
 
     pub(super) fn descriptions(&self, context: &Context) -> Vec<Description> {
@@ -54,7 +70,7 @@ impl<'de> Deserialize<'de> for ProviderList {
 
 /// Fails if `address` ends in a number that is no port. Other names are the transport's to judge.
 pub(super) fn ensure_port(address: &str) -> Result<(), ConfigError> {
-    let (_, port) = split_address(address.trim_end_matches('/'));
+    let (_, port) = split_address(authority_of(address));
     let number = port.filter(|port| !port.is_empty() && port.bytes().all(|b| b.is_ascii_digit()));
     ensure!(
         number.is_none_or(|port| port.parse::<u16>().is_ok()),
@@ -71,6 +87,8 @@ struct Entry(Table);
 #[serde(default, deny_unknown_fields)]
 struct Table {
     address: String,
+    name: Option<String>,
+    connection: Option<Box<ConnectionConfig>>,
     weight: Option<u32>,
     tag: Option<String>,
     zone: Option<String>,
@@ -85,10 +103,14 @@ impl Table {
         let address = self.address.trim();
         ensure!(!address.is_empty(), "a provider needs an `address`");
         let mut provider = match address.split_once("://") {
-            None | Some(("http" | "https", _)) => Description::new(address),
+            None | Some(("http" | "https" | "unix", _)) => Description::new(address),
             Some(_) => Description::from_dubbo_url(address)?,
         };
         ensure_port(provider.name())?;
+        if let Some(name) = &self.name {
+            provider.address = Some(std::mem::replace(&mut provider.name, name.trim().into()));
+        }
+        provider.connection = (self.connection.as_ref()).map(|own| Arc::new(own.settings()));
         provider.params.extend(self.params.clone());
         provider = set(
             set(provider, self.weight, Description::weight),

@@ -27,6 +27,8 @@ const POLL: Duration = Duration::from_millis(500);
 pub struct Reloader<S: ProviderService<Req>, Req> {
     handle: Handle<S, Req>,
     running: Config,
+    /// Whether the cluster is an HTTP or gRPC client's.
+    has_transport: bool,
     reloads: mpsc::Sender<Reload<Req>>,
 }
 
@@ -54,11 +56,21 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
         config: Config,
         connect: impl Fn(&Description) -> S + Send + Sync + 'static,
     ) -> Configured<S, Req, C> {
-        self.config_with(config, Arc::new(move |provider| Ok(connect(provider))))
+        self.config_with(
+            config,
+            Arc::new(move |provider| Ok(connect(provider))),
+            false,
+        )
     }
 
-    pub(crate) fn config_with(self, config: Config, connect: Connect<S>) -> Configured<S, Req, C> {
-        let ((reloads, inbox), (first, mut result)) = (mpsc::channel(1), Reload::new(&config)?);
+    pub(crate) fn config_with(
+        self,
+        config: Config,
+        connect: Connect<S>,
+        has_transport: bool,
+    ) -> Configured<S, Req, C> {
+        let ((reloads, inbox), (first, mut result)) =
+            (mpsc::channel(1), Reload::new(&config, has_transport)?);
         reloads.try_send(first).ok();
         let source = follow_resolver(ConfigResolver::new(inbox), connect);
         // Building takes in what the resolver has ready, so the result is known by then.
@@ -69,6 +81,7 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
         let reloader = Reloader {
             handle: cluster.handle(),
             running: config,
+            has_transport,
             reloads,
         };
         Ok((cluster, reloader))
@@ -83,7 +96,7 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
         }
         #[cfg(feature = "redis")]
         let config = config.connect().await?;
-        let (reload, result) = Reload::new(&config)?;
+        let (reload, result) = Reload::new(&config, self.has_transport)?;
         self.reloads.send(reload).await.ok();
         result.await.unwrap_or(Err(UpdateError::Closed))?;
         self.running = config;

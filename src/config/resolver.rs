@@ -4,19 +4,20 @@
 use std::pin::pin;
 
 use futures_util::future::{Either, pending, select};
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tower::BoxError;
 
 use super::Config;
+use super::connection::ConnectionConfig;
 use crate::discovery::{Resolution, Resolver};
 use crate::error::{ConfigError, UpdateError, ensure};
 use crate::provider::Description;
 use crate::route::Invocation;
 
-/// A DNS name, if there is one, and its answers.
+/// A DNS name and its connection settings, if there is one, and its answers.
 type Lookups = (
-    Option<String>,
+    Option<(String, Option<ConnectionConfig>)>,
     BoxStream<'static, Result<Vec<Description>, String>>,
 );
 
@@ -31,11 +32,19 @@ impl<Req: Invocation + 'static> Reload<Req> {
     /// The reload of `config`, and where its result will arrive.
     pub(super) fn new(
         config: &Config,
+        has_transport: bool,
     ) -> Result<(Self, oneshot::Receiver<Result<(), UpdateError>>), ConfigError> {
+        ensure!(
+            has_transport || config.connections().next().is_none(),
+            "`connection` applies only to the HTTP and gRPC clients"
+        );
         let providers = config.providers();
         let (resolution, lookups) = match config.dns() {
             // The providers stay until the name has answered.
-            Some(name) => (Resolution::delta(), look_up(name)?),
+            Some(name) => (
+                Resolution::delta(),
+                look_up(name)?.map_ok(config.connected()).boxed(),
+            ),
             None => {
                 ensure!(
                     !providers.is_empty(),
@@ -47,7 +56,12 @@ impl<Req: Invocation + 'static> Reload<Req> {
         let (done, result) = oneshot::channel();
         let reload = Self {
             resolution: resolution.rules(config.rules()?),
-            lookups: (config.dns().map(str::to_owned), lookups),
+            lookups: (
+                config
+                    .dns()
+                    .map(|name| (name.to_owned(), config.connection.clone())),
+                lookups,
+            ),
             done,
         };
         Ok((reload, result))

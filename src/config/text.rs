@@ -130,10 +130,17 @@ impl Files {
         path: &Path,
         format: Option<Format>,
     ) -> Result<T, ConfigError> {
-        let text = read(path);
-        self.0.push((path.to_owned(), fingerprint(&text)));
-        let parse = || format.map_or_else(|| Format::of(path), Ok)?.parse(&text?);
+        let text = self.read(path)?;
+        let parse = || format.map_or_else(|| Format::of(path), Ok)?.parse(&text);
         parse().map_err(|error| error.within(path.display()))
+    }
+
+    pub(super) fn read(&mut self, path: &Path) -> Result<String, ConfigError> {
+        let text = read(path);
+        if !self.0.iter().any(|(known, _)| known == path) {
+            self.0.push((path.to_owned(), fingerprint(&text)));
+        }
+        text.map_err(|error| error.within(path.display()))
     }
 
     /// The same files as they are now.

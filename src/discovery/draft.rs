@@ -158,8 +158,7 @@ impl<'a, S: ProviderService<Req> + 'static, Req: 'static> Draft<'a, S, Req> {
             }
             Edit::Describe(new) => {
                 let mut new = new.clone();
-                // The switch belongs to the service, which stays.
-                new.switch = new.switch.or(self.get(&new.name)?.switch.clone());
+                new.keep_service_of(self.get(&new.name)?)?;
                 self.put(new);
             }
             Edit::SetWeight(name, weight) => self.put(self.get(name)?.clone().weight(*weight)),
@@ -211,8 +210,7 @@ impl<'a, S: ProviderService<Req> + 'static, Req: 'static> Draft<'a, S, Req> {
             .availability
             .is_down_for(DownReason::NoService)
             || self.effects.services.contains_key(&new.name);
-        (has_service && current.description.server_name == new.server_name)
-            .then_some(&current.description)
+        (has_service && current.description.connects_like(new)).then_some(&current.description)
     }
 
     fn put(&mut self, new: Description) {

@@ -30,6 +30,7 @@ use crate::limit::LimiterSet;
 use crate::policy::{Layers, Policy};
 use crate::provider::{DownReason, FleetContext, ProviderService, ServiceWaker};
 use crate::sync::{Lock, contain};
+use crate::time::Time;
 use crate::trace::event;
 
 /// Tables for more providers than this take long enough to stall other tasks.
@@ -194,6 +195,9 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Reconciler<S, Req> 
             self.back_off = Some(Box::pin(sleep(BACK_OFF)));
         }
         self.cell.discovery.locked().error = error;
+        if self.errors_in_a_row > 0 {
+            self.membership.context.set_first_list_by(Time::ZERO);
+        }
     }
 
     /// Commits each change that can be, in order, and tells each its result.
@@ -302,6 +306,9 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Reconciler<S, Req> 
         let new = Arc::new(new);
         self.cell.current.store(Arc::clone(&new));
         self.membership.release(&new, &old, now);
+        if !new.fleet.is_empty() {
+            context.set_first_list_by(Time::ZERO);
+        }
         context.wake_all();
         if !Arc::ptr_eq(&new.policy, &old.policy) {
             context.queue.retry_each();

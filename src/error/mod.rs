@@ -14,7 +14,7 @@ pub use self::config::{ConfigError, ConfigErrorKind, UpdateError};
 pub(crate) use self::config::{DeferredError, ensure, ensure_ratio, ensure_span, redact};
 pub use self::transport::TransportError;
 #[cfg(feature = "http")]
-pub(crate) use self::transport::{causes, in_full};
+pub(crate) use self::transport::{Expired, causes, in_full};
 
 /// Why a call got no reply. `E` is the provider's own error.
 ///

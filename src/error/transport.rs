@@ -4,24 +4,30 @@
 use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tower::BoxError;
 
-use crate::report::Outcome;
+use crate::report::{AnsweredBy, Outcome};
 
 /// A failure to reach a provider or to get its response. It prints the provider and every cause.
 #[derive(Debug)]
 #[cfg_attr(not(feature = "http"), allow(unnameable_types))]
 pub struct TransportError {
-    provider: Arc<str>,
-    cause: BoxError,
+    pub(crate) by: AnsweredBy,
+    pub(crate) cause: BoxError,
     outcome: Outcome,
 }
 
 impl TransportError {
     /// The provider's name.
     pub fn provider(&self) -> &str {
-        &self.provider
+        self.by.provider()
+    }
+
+    /// How many attempts the call had made, the one that failed so included.
+    pub fn attempts(&self) -> u32 {
+        self.by.attempts()
     }
 
     /// Whose fault it was, and whether the provider can have seen the request.
@@ -29,18 +35,42 @@ impl TransportError {
         self.outcome
     }
 
+    /// Whether a body passed its deadline, or the call was idle or stalled for too long.
+    pub fn is_timeout(&self) -> bool {
+        self.cause.is::<Expired>()
+    }
+
     pub(crate) fn new(provider: &Arc<str>, cause: impl Into<BoxError>, outcome: Outcome) -> Self {
+        let (provider, attempts) = (Arc::clone(provider), 1);
         Self {
-            provider: Arc::clone(provider),
+            by: AnsweredBy { provider, attempts },
             cause: cause.into(),
             outcome,
         }
     }
 }
 
+/// A time limit that the transport keeps has run out.
+#[derive(Debug)]
+pub(crate) enum Expired {
+    Deadline,
+    Idle(Duration),
+}
+
+impl fmt::Display for Expired {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Deadline => f.write_str("the deadline passed before the response had ended"),
+            Self::Idle(span) => write!(f, "the call made no progress for {span:?}"),
+        }
+    }
+}
+
+impl StdError for Expired {}
+
 impl fmt::Display for TransportError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.provider, in_full(&*self.cause))
+        write!(f, "{}: {}", self.by, in_full(&*self.cause))
     }
 }
 

@@ -145,6 +145,7 @@ impl<'a> Ask<'a> {
             ..self.resource
         };
         Blocked {
+            connected_by: Time::ZERO,
             until,
             may_wake: matches!(denial.wait, Wait::Woken | Wait::Deciding(_)),
             patience: match patience {

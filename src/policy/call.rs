@@ -36,6 +36,8 @@ pub(super) type CopyFn<Req> = Tagged<dyn Fn(&mut Req) -> Option<Req> + Send + Sy
 pub struct CallPolicy<Req> {
     pub(crate) timeout: Option<Option<Duration>>,
     pub(crate) attempt_timeout: Option<Option<Duration>>,
+    pub(crate) deadline: Option<Option<Duration>>,
+    pub(crate) idle_timeout: Option<Option<Duration>>,
     /// How a request is copied for another attempt.
     pub(crate) failover: Option<CopyFn<Req>>,
     pub(crate) retries: Option<u32>,
@@ -57,8 +59,8 @@ pub struct CallPolicy<Req> {
 }
 
 settings!(CallPolicy {
-    timeout, attempt_timeout, failover, retries, budget, hedge, fork, repeatable, balance,
-    limit_each, limit_all, lifts_limits, cost, priority, max_wait,
+    timeout, attempt_timeout, deadline, idle_timeout, failover, retries, budget, hedge, fork,
+    repeatable, balance, limit_each, limit_all, lifts_limits, cost, priority, max_wait,
 } and { error });
 
 impl<Req> CallPolicy<Req> {
@@ -107,8 +109,14 @@ impl<Req> CallPolicy<Req> {
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         self.error.clone().map_or(Ok(()), Err)?;
         let (timeout, attempt) = (self.timeout.flatten(), self.attempt_timeout.flatten());
-        timeout.map_or(Ok(()), |span| ensure_span("timeout", span))?;
-        attempt.map_or(Ok(()), |span| ensure_span("attempt_timeout", span))?;
+        for (name, span) in [
+            ("timeout", timeout),
+            ("attempt_timeout", attempt),
+            ("deadline", self.deadline.flatten()),
+            ("idle_timeout", self.idle_timeout.flatten()),
+        ] {
+            span.map_or(Ok(()), |span| ensure_span(name, span))?;
+        }
         if let Some((timeout, attempt)) = timeout.zip(attempt) {
             ensure!(
                 attempt <= timeout,

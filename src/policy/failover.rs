@@ -11,8 +11,9 @@ use crate::tagged::Tagged;
 
 /// Further attempts at a call, each on a provider not yet tried and each paying its own token.
 ///
-/// An attempt that was [never sent](crate::Outcome::NeverSent) may be repeated. Any other is
-/// repeated only if the call is [`repeatable`](Self::repeatable). Both draw on the [`budget`](Self::budget).
+/// An attempt that was [never sent](crate::Outcome::NeverSent) or [not processed](crate::Outcome::Unprocessed)
+/// is sent again at once, as in gRFC A6. Any other is retried only if the call is
+/// [`repeatable`](Self::repeatable), within the [`retries`](Self::retries) and the [`budget`](Self::budget).
 ///
 /// ```
 /// use tower_cluster::Failover;

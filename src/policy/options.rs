@@ -18,6 +18,8 @@ use std::time::Duration;
 pub struct CallOptions {
     pub(crate) timeout: Option<Option<Duration>>,
     pub(crate) attempt_timeout: Option<Option<Duration>>,
+    pub(crate) deadline: Option<Option<Duration>>,
+    pub(crate) idle_timeout: Option<Option<Duration>>,
     pub(crate) repeatable: Option<bool>,
 }
 
@@ -27,11 +29,13 @@ impl CallOptions {
         Self {
             timeout: None,
             attempt_timeout: None,
+            deadline: None,
+            idle_timeout: None,
             repeatable: None,
         }
     }
 
-    /// The time for the whole call, longer or shorter than the policy's, or `None` for no limit.
+    /// The time until the response, longer or shorter than the policy's, or `None` for no limit.
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.timeout = Some(timeout.into());
         self
@@ -40,6 +44,18 @@ impl CallOptions {
     /// The same for each attempt.
     pub fn attempt_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.attempt_timeout = Some(timeout.into());
+        self
+    }
+
+    /// The same for the [`deadline`](crate::Builder::deadline), which covers a body too.
+    pub fn deadline(mut self, deadline: impl Into<Option<Duration>>) -> Self {
+        self.deadline = Some(deadline.into());
+        self
+    }
+
+    /// The same for the [`idle_timeout`](crate::Builder::idle_timeout).
+    pub fn idle_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.idle_timeout = Some(timeout.into());
         self
     }
 

@@ -70,6 +70,16 @@ impl<'a, Req> Resolved<'a, Req> {
         self.find(|rule| rule.settings.attempt_timeout).flatten()
     }
 
+    #[inline]
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.find(|rule| rule.settings.deadline).flatten()
+    }
+
+    #[inline]
+    pub(crate) fn idle_timeout(&self) -> Option<Duration> {
+        self.find(|rule| rule.settings.idle_timeout).flatten()
+    }
+
     pub(crate) fn max_wait(&self) -> Duration {
         (self.find(|rule| rule.settings.max_wait)).unwrap_or(Bounds::default().max_wait)
     }

@@ -4,9 +4,9 @@
 /// `fn call_policy(&mut self) -> &mut CallPolicy<Req>`.
 macro_rules! call_setters {
     () => {
-        /// The time for a whole call, with its waits and all of its attempts, or `None` for no limit.
-        /// It ends when the response arrives. There is none by default, because streams and long
-        /// calls are legitimate.
+        /// The time until the response arrives, with all waits and attempts, or `None` for no limit.
+        /// A stream may then go on for ever, but an HTTP body of known length fails if it stalls for
+        /// this long. There is none by default, because long calls are legitimate.
         pub fn timeout(mut self, timeout: impl Into<Option<std::time::Duration>>) -> Self {
             self.call_policy().timeout = Some(timeout.into());
             self
@@ -16,6 +16,26 @@ macro_rules! call_setters {
         /// default. Set it below the timeout to leave time for a retry.
         pub fn attempt_timeout(mut self, timeout: impl Into<Option<std::time::Duration>>) -> Self {
             self.call_policy().attempt_timeout = Some(timeout.into());
+            self
+        }
+
+        /// The time for a whole call, to the end of its response's body, or `None` for no limit,
+        /// which is the default. Set it for unary calls; a gRPC server is told of it.
+        ///
+        /// The cluster keeps it until the response, and the HTTP and gRPC clients after that. Any
+        /// other transport finds it in [`Attempt`](crate::Attempt).
+        pub fn deadline(mut self, deadline: impl Into<Option<std::time::Duration>>) -> Self {
+            self.call_policy().deadline = Some(deadline.into());
+            self
+        }
+
+        /// Fails a call on which nothing is sent or received for this long while its caller waits,
+        /// or with `None` does not, which is the default. Set it for streams.
+        ///
+        /// The HTTP and gRPC clients keep it. Any other transport finds it in
+        /// [`Attempt`](crate::Attempt).
+        pub fn idle_timeout(mut self, timeout: impl Into<Option<std::time::Duration>>) -> Self {
+            self.call_policy().idle_timeout = Some(timeout.into());
             self
         }
 

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU16};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
 use crate::queue::{Signal, Wakeup};
 use crate::sync::{Lock, Mutex};
+use crate::time::Time;
 
 /// Why a provider is down. Several reasons can hold at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +45,7 @@ pub(crate) struct Availability {
     is_woken: AtomicBool,
     became_ready: Signal,
     cause: Mutex<Option<Arc<str>>>,
+    connected_by: AtomicU64,
 }
 
 impl Availability {
@@ -59,6 +61,16 @@ impl Availability {
     /// Why it is down, if that has a cause.
     pub(crate) fn cause(&self) -> Option<Arc<str>> {
         self.cause.locked().clone().filter(|_| self.is_down())
+    }
+
+    /// If its transport is opening a connection, when that gives up.
+    pub(crate) fn connected_by(&self) -> Time {
+        Time::from_nanos(self.connected_by.load(SeqCst))
+    }
+
+    /// Returns whether that was a change.
+    pub(super) fn set_connected_by(&self, time: Time) -> bool {
+        self.connected_by.swap(time.as_nanos(), SeqCst) != time.as_nanos()
     }
 
     /// Returns whether it was up until now.

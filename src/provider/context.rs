@@ -20,6 +20,7 @@ pub(crate) struct FleetContext {
     /// When the last provider will be through its slow start.
     warm_at: AtomicU64,
     changes: AtomicU64,
+    first_list_by: AtomicU64,
 }
 
 impl FleetContext {
@@ -32,6 +33,7 @@ impl FleetContext {
             latency: FleetLatency::default(),
             warm_at: AtomicU64::new(0),
             changes: AtomicU64::new(0),
+            first_list_by: AtomicU64::new(0),
         })
     }
 
@@ -49,6 +51,17 @@ impl FleetContext {
 
     pub(crate) fn changes(&self) -> u64 {
         self.changes.load(SeqCst)
+    }
+
+    /// Until when calls wait for discovery's first providers, as they do for a connection.
+    pub(crate) fn first_list_by(&self) -> Time {
+        Time::from_nanos(self.first_list_by.load(SeqCst))
+    }
+
+    pub(crate) fn set_first_list_by(&self, time: Time) {
+        if self.first_list_by.swap(time.as_nanos(), SeqCst) != time.as_nanos() {
+            self.wake_all();
+        }
     }
 
     /// Whether any provider is ejected or in its slow start. If not, a pick need not ask each one.

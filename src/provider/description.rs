@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::connection::ConnectionSettings;
 use super::switch::DownSwitch;
 use crate::error::{ConfigError, ensure, redact};
 use crate::limit::{AnyQuota, Quota};
@@ -32,6 +34,9 @@ pub struct Description {
     pub(crate) warm_up: Option<Duration>,
     pub(crate) quota: Option<AnyQuota>,
     pub(crate) server_name: Option<Arc<str>>,
+    pub(crate) address: Option<Arc<str>>,
+    pub(crate) fallback: Option<SocketAddr>,
+    pub(crate) connection: Option<Arc<ConnectionSettings>>,
     pub(crate) switch: Option<DownSwitch>,
 }
 
@@ -47,6 +52,9 @@ impl Description {
             warm_up: None,
             quota: None,
             server_name: None,
+            address: None,
+            fallback: None,
+            connection: None,
             switch: None,
         }
     }
@@ -114,6 +122,21 @@ impl Description {
         self
     }
 
+    /// Where it is, if its name does not say. Several providers can then share a host, and one can
+    /// move and keep its tokens and keys. A resolver that changes it has the provider connected anew.
+    #[must_use]
+    pub fn address(mut self, address: impl AsRef<str>) -> Self {
+        self.address = Some(address.as_ref().into());
+        self
+    }
+
+    /// A second address, to try when the first cannot be reached. DNS gives a dual-stack host's so.
+    #[must_use]
+    pub fn fallback(mut self, address: SocketAddr) -> Self {
+        self.fallback = Some(address);
+        self
+    }
+
     /// Lets whoever holds a clone of `switch`, such as its transport, declare it down and up.
     #[must_use]
     pub fn switch(mut self, switch: DownSwitch) -> Self {
@@ -140,8 +163,34 @@ impl Description {
             warm_up: pick(&self.warm_up, &old.warm_up, &new.warm_up),
             quota: pick(&self.quota, &old.quota, &new.quota),
             server_name: pick(&self.server_name, &old.server_name, &new.server_name),
+            address: pick(&self.address, &old.address, &new.address),
+            fallback: pick(&self.fallback, &old.fallback, &new.fallback),
+            connection: pick(&self.connection, &old.connection, &new.connection),
             switch: self.switch.clone(),
         }
+    }
+
+    /// Whether a service that was made for this can serve as `other`.
+    pub(crate) fn connects_like(&self, other: &Self) -> bool {
+        (&self.server_name, self.fallback) == (&other.server_name, other.fallback)
+            && (self.get_address(), &self.connection) == (other.get_address(), &other.connection)
+    }
+
+    /// Takes from `running` what belongs to its service, which is to stay.
+    pub(crate) fn keep_service_of(&mut self, running: &Self) -> Result<(), ConfigError> {
+        fn keep<T: Clone + PartialEq>(new: &mut Option<T>, running: &Option<T>) -> bool {
+            *new = new.take().or_else(|| running.clone());
+            new == running
+        }
+        keep(&mut self.switch, &running.switch);
+        ensure!(
+            keep(&mut self.address, &running.address)
+                && keep(&mut self.fallback, &running.fallback)
+                && keep(&mut self.connection, &running.connection),
+            "a new address or connection needs a new service, so insert {:?} again",
+            self.name
+        );
+        Ok(())
     }
 
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
@@ -167,6 +216,16 @@ impl Description {
     /// The name given to [`new`](Self::new).
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Its [`address`](Self::address), or else its name.
+    pub fn get_address(&self) -> &str {
+        self.address.as_deref().unwrap_or(&self.name)
+    }
+
+    /// Its [`fallback`](Self::fallback) address.
+    pub fn get_fallback(&self) -> Option<SocketAddr> {
+        self.fallback
     }
 
     /// Its [`weight`](Self::weight).
@@ -251,8 +310,8 @@ impl From<String> for Description {
     }
 }
 
-impl From<std::net::SocketAddr> for Description {
-    fn from(address: std::net::SocketAddr) -> Self {
+impl From<SocketAddr> for Description {
+    fn from(address: SocketAddr) -> Self {
         Self::new(address.to_string())
     }
 }

@@ -3,20 +3,29 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::record::Provider;
 use super::state::State;
+use super::upload::UploadClock;
 use crate::health::CallKind;
 use crate::limit::Grant;
-use crate::report::{CallReport, Outcome};
+use crate::report::{AnsweredBy, CallReport, Outcome};
 use crate::time::Time;
 
 /// A call that has not ended. Dropping it ends the call, with the outcome that the classifier gave
 /// the response. A [`Completion`](crate::Completion) can keep it alive in a streaming body.
 pub struct InFlight {
     state: Arc<State>,
+    pub(crate) provider_id: u64,
+    /// How many its call has made.
+    pub(crate) attempts: u32,
+    /// `None` if the whole request was at hand when it was sent.
+    pub(crate) upload: Option<Arc<UploadClock>>,
     grant: Grant,
     sent: Time,
     /// [`Time::NEVER`] until there is a response.
     answered: Time,
+    /// The same, less the wait for the caller's upload until then.
+    first_byte: Time,
     cost: u32,
     kind: CallKind,
     outcome: Option<Outcome>,
@@ -29,18 +38,22 @@ impl InFlight {
     /// The guard of an attempt that has been [counted](State::on_sent).
     #[inline]
     pub(crate) fn new(
-        state: &Arc<State>,
+        provider: &Provider,
         kind: CallKind,
         (grant, cost): (Grant, u32),
         now: Time,
         is_timed: bool,
     ) -> Self {
         Self {
-            state: Arc::clone(state),
+            state: Arc::clone(&provider.state),
+            provider_id: provider.id,
+            attempts: 1,
+            upload: None,
             is_timed: is_timed || grant.holds(),
             grant,
             sent: now,
             answered: Time::NEVER,
+            first_byte: Time::NEVER,
             cost,
             kind,
             outcome: None,
@@ -53,6 +66,23 @@ impl InFlight {
         self.outcome = Some(outcome);
     }
 
+    /// The provider, and the attempts that the call has made.
+    pub fn answered_by(&self) -> AnsweredBy {
+        AnsweredBy {
+            provider: Arc::clone(&self.state.name),
+            attempts: self.attempts,
+        }
+    }
+
+    /// Ends an attempt that has run out of time. It is the provider's fault if `is_at_fault`, unless
+    /// most of that time went in waiting for the caller.
+    pub(crate) fn time_out(&mut self, is_at_fault: bool) {
+        let now = self.state.fleet.clock.now();
+        let was_callers = self.less_upload(now).since(self.sent) * 2 < now.since(self.sent);
+        self.outcome = (is_at_fault && !was_callers).then_some(Outcome::ProviderFault);
+        self.end(now);
+    }
+
     #[inline]
     pub(crate) fn sent_at(&self) -> Time {
         self.sent
@@ -62,6 +92,7 @@ impl InFlight {
     #[inline]
     pub(crate) fn on_response(&mut self, outcome: Outcome) {
         (self.answered, self.outcome) = (self.now(), Some(outcome));
+        self.first_byte = self.less_upload(self.answered);
         // A provider should not stay ejected for as long as its probe streams.
         if self.kind == CallKind::Probe && outcome == Outcome::Success {
             self.state.judge(self.kind, &self.report(self.answered));
@@ -97,10 +128,19 @@ impl InFlight {
     }
 
     #[inline]
+    fn less_upload(&self, time: Time) -> Time {
+        (self.upload.as_ref()).map_or(time, |upload| time - upload.waited())
+    }
+
+    #[inline]
     fn report(&self, ended: Time) -> CallReport {
+        let first_byte = match self.first_byte {
+            Time::NEVER => self.less_upload(ended),
+            known => known,
+        };
         CallReport {
             outcome: self.outcome,
-            first_byte_nanos: self.answered.min(ended).nanos_since(self.sent),
+            first_byte_nanos: first_byte.nanos_since(self.sent),
             total_nanos: ended.nanos_since(self.sent),
             cost: self.cost,
         }

@@ -44,9 +44,9 @@ impl Provider {
         &self.description.name
     }
 
-    /// Its name as an address.
+    /// From its address, which may be a URL.
     pub(crate) fn host_and_port(&self) -> (&str, Option<&str>) {
-        split_address(self.name())
+        split_address(authority_of(self.description.get_address()))
     }
 
     /// Its weight, before any warm-up.
@@ -122,6 +122,12 @@ impl Provider {
     pub fn failure_rate(&self, now: Time) -> f32 {
         self.state.recent(now).failure_rate
     }
+}
+
+/// The `host:port` of a URL. Anything else is left as it is.
+pub(crate) fn authority_of(address: &str) -> &str {
+    let rest = address.split_once("://").map(|(_, rest)| rest);
+    (rest.and_then(|rest| rest.split(['/', '?']).next())).unwrap_or(address)
 }
 
 /// Splits `host:port` at its last colon. An IPv6 host keeps its brackets.

@@ -121,6 +121,17 @@ impl State {
         self.fleet.wake_all();
     }
 
+    /// Notes how much longer its transport may take to connect; zero if it is not connecting.
+    pub(crate) fn set_connecting(&self, left: Duration) {
+        let by = match left.is_zero() {
+            true => Time::ZERO,
+            false => self.fleet.clock.now() + left,
+        };
+        if self.availability.set_connected_by(by) {
+            self.fleet.wake_all();
+        }
+    }
+
     /// Declares it down on the user's word, or takes that back.
     pub(crate) fn declare_down(&self, down: bool) {
         match down {

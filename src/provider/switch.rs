@@ -21,6 +21,7 @@ pub struct DownSwitch(Arc<Mutex<Position>>);
 struct Position {
     cause: Option<Arc<str>>,
     paused_until: Option<Instant>,
+    connected_by: Option<Instant>,
     provider: Weak<State>,
 }
 
@@ -51,6 +52,12 @@ impl DownSwitch {
                 provider.reconnect();
             }
         });
+    }
+
+    /// Says that the service is not ready because it is connecting, which takes at most `within`.
+    /// Calls that have nowhere else to go then wait for it past their `max_wait`. Zero ends that.
+    pub fn connecting(&self, within: Duration) {
+        self.change(|state| state.connected_by = Some(Instant::now() + within.min(CENTURY)));
     }
 
     /// Sends the provider no calls for a while. Does nothing outside a tokio runtime.
@@ -96,6 +103,8 @@ impl DownSwitch {
         let mut state = self.0.locked();
         let result = change(&mut state);
         if let Some(provider) = state.provider.upgrade() {
+            let left = state.connected_by.map(|by| by - Instant::now());
+            provider.set_connecting(left.unwrap_or_default());
             match &state.cause {
                 Some(cause) => provider.set_down(DownReason::Switch, Some(cause)),
                 None => provider.set_up(DownReason::Switch),

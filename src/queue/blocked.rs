@@ -34,6 +34,9 @@ pub(crate) struct Blocked<E> {
     /// Whether it might pass before `until`, as when another call frees a slot.
     pub(crate) may_wake: bool,
     pub(crate) patience: Patience,
+    /// If a connection that could take it is being opened, when that gives up. Until then the call
+    /// outwaits its `max_wait`, which is meant for overload.
+    pub(crate) connected_by: Time,
     /// What its caller is told if it never passes.
     pub(crate) error: E,
 }
@@ -58,6 +61,7 @@ impl<E> Blocked<E> {
             until: Time::NEVER,
             may_wake: true,
             patience: Patience::MaxWait,
+            connected_by: Time::ZERO,
             error,
         }
     }
@@ -77,6 +81,7 @@ impl<E> Blocked<E> {
             until: self.until,
             may_wake: self.may_wake,
             patience: self.patience,
+            connected_by: self.connected_by,
             error,
         };
         (blocked, self.error)
@@ -86,6 +91,7 @@ impl<E> Blocked<E> {
     pub(crate) fn is_worth_waiting(&self, now: Time, deadline: Time) -> bool {
         match self.patience {
             Patience::None => false,
+            Patience::MaxWait if now < self.connected_by => true,
             Patience::MaxWait => self.until <= deadline || (self.may_wake && now < deadline),
             Patience::Answer => true,
         }

@@ -22,6 +22,8 @@ const MOVES_PER_TICK: u8 = 4;
 const TICK: Duration = Duration::from_millis(1);
 /// A newcomer sums the cost of at most this many of the queues that claim a resource.
 const QUEUES_SUMMED: usize = 16;
+/// A wait for a connection is put off in steps of this, so that it ends soon after that is open.
+const CONNECTION_STEP: Duration = Duration::from_millis(50);
 const FILTER_SLOTS: usize = if cfg!(loom) { 2 } else { 256 };
 
 /// A waiter's place in the order, the least first: by priority, then by arrival.
@@ -62,6 +64,8 @@ struct Entry<W> {
     until: Time,
     /// Whether `expires` has been put off for a remote store's answer.
     awaits_answer: bool,
+    /// If `expires` has been put off for a connection, the furthest that it may be.
+    connected_by: Option<Time>,
     /// Its moves between queues since this time.
     moves: (Time, u8),
 }
@@ -74,6 +78,8 @@ struct Queue {
     /// Its place in the timetable, or with the rank, among the due.
     scheduled: Option<(Time, Option<Rank>)>,
     exhausted: Option<Exhausted>,
+    /// From its head's last try.
+    connected_by: Time,
 }
 
 /// What is known since a queue's head found all of its resources exhausted. It spares later heads
@@ -199,6 +205,7 @@ impl<W> Books<W> {
             expires,
             until: blocked.until,
             awaits_answer: false,
+            connected_by: None,
             moves: (now, 0),
         };
         self.waiters.insert(rank, entry);
@@ -240,7 +247,7 @@ impl<W> Books<W> {
             if let Some(step) = self.next_retry(now) {
                 return Some(step);
             }
-            let &(_, rank) = (self.expiries.first()).filter(|(expiry, _)| *expiry <= now)?;
+            let rank = self.next_expired(now)?;
             let (waiter, until) = self.remove(rank, now)?;
             return Some(Step::Refuse(waiter, until));
         };
@@ -248,7 +255,9 @@ impl<W> Books<W> {
         let (due, _) = queue.scheduled.take()?;
         let date = due.max(entry.joined).max(now - MAX_LATENESS).min(now);
         let must_yield = date > entry.stale && queue.waiters.len() > 1;
-        if (date > entry.deadline || must_yield) && !entry.awaits_answer {
+        let connected_by = entry.connected_by.unwrap_or(queue.connected_by);
+        let is_put_off = entry.awaits_answer || now < connected_by;
+        if (date > entry.deadline || must_yield) && !is_put_off {
             let (waiter, until) = self.remove(rank, date)?;
             return Some(Step::Refuse(waiter, until));
         }
@@ -265,6 +274,21 @@ impl<W> Books<W> {
             is_out_of_turn: false,
         };
         Some(Step::Try(entry.waiter.take()?, this_try))
+    }
+
+    /// The first waiter whose time is up, and for whose queue no connection is being opened.
+    fn next_expired(&mut self, now: Time) -> Option<Rank> {
+        loop {
+            let &(_, rank) = (self.expiries.first()).filter(|(expiry, _)| *expiry <= now)?;
+            let entry = self.waiters.get_mut(&rank)?;
+            let connected_by = self.queues.get(&entry.key)?.connected_by;
+            if now >= connected_by.min(*entry.connected_by.get_or_insert(connected_by)) {
+                return Some(rank);
+            }
+            self.expiries.pop_first();
+            entry.expires = now + CONNECTION_STEP;
+            self.expiries.insert((entry.expires, rank));
+        }
     }
 
     fn next_retry(&mut self, now: Time) -> Option<Step<W>> {
@@ -304,6 +328,10 @@ impl<W> Books<W> {
         // A try that asked only the freed owners says nothing of the others.
         let earlier = queue.exhausted.as_ref().filter(|_| stays);
         blocked.until = earlier.map_or(blocked.until, |known| known.until.min(blocked.until));
+        if earlier.is_some() {
+            blocked.connected_by = blocked.connected_by.max(queue.connected_by);
+        }
+        queue.connected_by = blocked.connected_by;
         (entry.waiter, entry.until) = (Some(waiter), blocked.until);
         if !blocked.is_worth_waiting(now, entry.deadline) {
             return self.remove(rank, this_try.date);
@@ -385,6 +413,7 @@ impl<W> Books<W> {
         entry.key = blocked.key;
         let queue = self.queues.entry(blocked.key).or_default();
         queue.waiters.insert(rank);
+        queue.connected_by = queue.connected_by.max(blocked.connected_by);
         *queue.cost_by_priority.entry(rank.0.0).or_default() += entry.weight();
         let is_head = queue.waiters.first() == Some(&rank);
         if queue.waiters.len() == 1 {

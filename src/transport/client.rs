@@ -3,41 +3,55 @@
 use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Response, Uri};
+use http::Response;
 use http_body::Body;
-use hyper::body::Incoming;
 use tower::{BoxError, Service};
 
 use super::Request;
 use super::body::{RequestBody, ResponseBody};
-use super::connection::Connection;
-use super::outcome::classify;
-use super::settings::{Check, Providers, Transport};
-use crate::cluster::{Builder, Cluster, Completion, Direct, Handle, ResponseFuture};
+use super::connection::{Connection, ConnectionFuture};
+use super::factory::{Author, Factory};
+use super::outcome::{is_native_grpc, of_head};
+use super::request::{call_options, copy};
+use super::settings::{Providers, Transport};
+use crate::cluster::{
+    Builder, Cluster, Completion, FailBack, FailBackService, Handle, Protocol, ResponseFuture,
+    to_each,
+};
 use crate::discovery::{Connect, Edit, Update};
 use crate::error::{ConfigError, Error, TransportError, UpdateError};
-use crate::policy::{CallOptions, Failover};
+use crate::policy::Failover;
 use crate::provider::{Description, InFlight};
+use crate::report::Outcome;
+
+/// How long a client's first calls wait for discovery's first answer, as they do for a connection.
+const FIRST_LIST_WAIT: Duration = Duration::from_secs(5);
 
 /// The [`Completion`] of the HTTP and gRPC clients: a call is over when its response's body is.
 #[derive(Clone, Copy, Debug)]
 pub struct Streaming;
 
-impl Completion<Response<Incoming>> for Streaming {
+impl Completion<Response<ResponseBody>> for Streaming {
     type Output = Response<ResponseBody>;
 
-    fn track(&self, call: InFlight, response: Response<Incoming>) -> Self::Output {
-        response.map(|body| ResponseBody::new(body, call))
+    fn track(&self, call: InFlight, response: Response<ResponseBody>) -> Self::Output {
+        let (mut head, mut body) = response.into_parts();
+        head.extensions.insert(call.answered_by());
+        body.track(call, &head.headers);
+        Response::from_parts(head, body)
     }
 }
 
 /// The future of an [`HttpClient`].
 pub type HttpFuture = ResponseFuture<Connection, Request, Streaming>;
 
-/// Sends HTTP/1.1 and HTTP/2 requests to a cluster. A request needs only its path.
-/// Made by [`Builder::http`].
+type Reply = Result<Response<ResponseBody>, Error<TransportError>>;
+
+/// Sends HTTP/1.1 and HTTP/2 requests to a cluster. A request needs only its path, and each response
+/// has an [`AnsweredBy`](crate::AnsweredBy) among its extensions. Made by [`Builder::http`].
 #[derive(Clone)]
 pub struct HttpClient {
     cluster: Cluster<Connection, Request, Streaming>,
@@ -47,20 +61,74 @@ pub struct HttpClient {
 }
 
 impl HttpClient {
-    /// Sends a request. [`CallOptions`] among its extensions apply to it.
+    /// [`Cluster::builder`] with its types filled in, so that closures need no annotations.
+    ///
+    /// ```
+    /// use tower_cluster::transport::{HttpClient, HttpPolicy};
+    ///
+    /// let builder = HttpClient::builder()
+    ///     .cost(|request| if request.method() == "POST" { 5 } else { 1 })
+    ///     .for_methods(["/search"], HttpPolicy::new().priority(|request| request.headers().len() as u8));
+    /// ```
+    pub fn builder() -> Builder<Connection, Request> {
+        Cluster::builder()
+    }
+
+    /// Sends a request. [`CallOptions`](crate::CallOptions) among its extensions apply to it.
     pub fn send(
         &self,
         request: http::Request<impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static>,
     ) -> HttpFuture {
-        let options = request.extensions().get().copied();
-        let options: CallOptions = options.unwrap_or_default();
-        (self.cluster).send_with(request.map(RequestBody::new), &options)
+        self.send_to(None, request.map(RequestBody::new))
     }
 
-    /// Adds a provider by its address. One that is there keeps its connections.
+    pub(super) fn send_to(&self, only: Option<u64>, request: Request) -> HttpFuture {
+        let options = call_options(&request);
+        (self.cluster).send_to(only, request.map(RequestBody::read_if_ready), &options)
+    }
+
+    /// Sends a request to every provider, as [`Cluster::broadcast`] does. Its body is its bytes.
+    pub fn broadcast<B: Into<Bytes>>(
+        &self,
+        request: http::Request<B>,
+    ) -> impl Future<Output = Vec<(String, Reply)>> + use<B> {
+        let request = request.map(Into::<Bytes>::into);
+        let copy = || request.clone().map(RequestBody::from);
+        to_each(self.cluster.routed(&copy()), |provider| {
+            self.send_to(Some(provider), copy())
+        })
+    }
+
+    /// A service that queues the calls that fail, as [`Cluster::fail_back`] does. Give it
+    /// `request.map(RequestBody::new)`. A body that [cannot be replayed](Failover::http) is not queued.
+    pub fn fail_back(
+        &self,
+        settings: FailBack<Request, TransportError>,
+    ) -> Result<FailBackService<Connection, Request, Streaming>, ConfigError> {
+        let protocol = Protocol {
+            copy,
+            options: call_options,
+            drain: |response: Response<ResponseBody>| Box::pin(response.into_body().drain()),
+        };
+        FailBackService::new(self.cluster.clone(), settings, protocol)
+    }
+
+    /// Adds a provider by its address. One that is there keeps its connections, unless its address
+    /// or connection settings have changed.
     pub async fn insert(&self, provider: impl Into<Description>) -> Result<(), UpdateError> {
         let edit = Edit::Ensure(provider.into(), Arc::clone(&self.connect));
         self.handle().apply(Update::new().edit(edit)).await
+    }
+
+    /// Replaces the whole set of providers at once. Those that stay keep their connections, and the
+    /// calls in flight of those that leave finish.
+    pub async fn replace<D: Into<Description>>(
+        &self,
+        providers: impl IntoIterator<Item = D>,
+    ) -> Result<(), UpdateError> {
+        let providers = providers.into_iter().map(Into::into).collect();
+        let edits = Edit::reconcile(providers, &self.connect).into_iter();
+        (self.handle().apply(edits.fold(Update::new(), Update::edit))).await
     }
 
     /// Makes every other change while calls run.
@@ -77,15 +145,6 @@ impl HttpClient {
     #[cfg(feature = "config")]
     pub fn config_error(&self) -> Option<ConfigError> {
         self.watch.as_ref()?.error()
-    }
-
-    fn of(cluster: Cluster<Connection, Request, Streaming>, connect: Connect<Connection>) -> Self {
-        Self {
-            cluster,
-            connect,
-            #[cfg(feature = "config")]
-            watch: None,
-        }
     }
 }
 
@@ -115,52 +174,63 @@ impl fmt::Debug for HttpClient {
 impl Builder<Connection, Request> {
     /// Builds an HTTP client. Unless the builder has its own, it gets [`Failover::http`] and a
     /// classifier that goes by the status.
-    pub fn http(mut self, transport: Transport) -> Result<HttpClient, ConfigError> {
+    pub fn http(self, transport: Transport) -> Result<HttpClient, ConfigError> {
+        self.client(transport, false)
+    }
+
+    pub(super) fn client(
+        mut self,
+        transport: Transport,
+        is_grpc: bool,
+    ) -> Result<HttpClient, ConfigError> {
         if !self.has_classifier() {
             self = self.classify(classify);
         }
         if self.call_policy().failover.is_none() {
             self = self.failover(Failover::http());
         }
-        for (every, check) in transport.checks {
-            self = match check {
-                Check::Path(path) => {
-                    let wrong = |_| ConfigError::new(format_args!("{path:?} is not a path"));
-                    let path: Uri = path.parse().map_err(wrong)?;
-                    self.check_every(every, move |provider| answers_well(provider, path.clone()))
-                }
-                #[cfg(feature = "grpc")]
-                Check::GrpcHealth(service) => self.check_every(every, move |provider| {
-                    super::grpc::is_serving(provider, service.clone())
-                }),
-            };
-        }
-        let builder = self.completion(Streaming);
-        let connect = Connection::connector(transport.options.finish(transport.name)?);
+        let builder = self
+            .edit_attempt(|request, attempt| request.body_mut().terms = attempt.into())
+            .upload_of(ConnectionFuture::upload)
+            .completion(Streaming);
+        let factory = Factory::new(transport.settings, is_grpc)?;
+        let connect = factory.connect(Author::User);
+        #[cfg(feature = "config")]
+        let mut watch = None;
         let cluster = match transport.providers {
             Providers::List(list) => builder.build(Edit::reconcile(list, &connect), None)?,
             Providers::Source(source) => {
-                builder.build(Vec::new(), Some(source(Arc::clone(&connect))?))?
+                let source = source(factory.connect(Author::Discovery))?;
+                (builder.first_list_wait(FIRST_LIST_WAIT)).build(Vec::new(), Some(source))?
             }
             #[cfg(feature = "config")]
             Providers::Config(config) => {
-                let (cluster, reloader) = builder.config_with(*config, Arc::clone(&connect))?;
-                let watch = reloader.has_file().then(|| reloader.watch()).transpose()?;
-                return Ok(HttpClient {
-                    watch: watch.map(Arc::new),
-                    ..HttpClient::of(cluster, connect)
-                });
+                let builder = builder.first_list_wait(FIRST_LIST_WAIT);
+                let (cluster, reloader) =
+                    builder.config_with(*config, Arc::clone(&connect), true)?;
+                if reloader.has_file() {
+                    watch = Some(Arc::new(reloader.watch()?));
+                }
+                cluster
             }
         };
-        Ok(HttpClient::of(cluster, connect))
+        Ok(HttpClient {
+            cluster,
+            connect,
+            #[cfg(feature = "config")]
+            watch,
+        })
     }
 }
 
-async fn answers_well(provider: Direct<Connection, Request>, path: Uri) -> bool {
-    let mut request = Request::default();
-    *request.uri_mut() = path;
-    provider
-        .call(request)
-        .await
-        .is_ok_and(|response| response.status().is_success())
+fn classify(result: &Result<Response<ResponseBody>, TransportError>) -> Outcome {
+    result
+        .as_ref()
+        .map_or_else(TransportError::outcome, |response| {
+            let (body, headers) = (response.body(), response.headers());
+            of_head(
+                response,
+                body.awaits_grpc_status && (!is_native_grpc(headers) || body.is_end_stream()),
+            )
+        })
 }

@@ -4,29 +4,38 @@
 //! The manual has more, under HTTP and gRPC.
 
 mod body;
+mod check;
 mod client;
 mod connection;
+mod connector;
+mod destination;
 mod dial;
-mod error;
+mod factory;
 #[cfg(feature = "grpc")]
 mod grpc;
-#[cfg(feature = "grpc")]
-mod grpc_timeout;
+mod layer;
+mod options;
+mod origin;
 mod outcome;
-mod replay;
+mod pool;
 mod request;
 mod response;
 mod server;
 mod settings;
 #[cfg(feature = "tls")]
 mod tls;
-mod wire;
 
 pub use self::body::{RequestBody, ResponseBody};
 pub use self::client::{HttpClient, HttpFuture, Streaming};
-pub use self::connection::Connection;
+pub use self::connection::{Connection, ConnectionFuture};
+#[cfg(unix)]
+pub use self::connector::UnixConnector;
+pub use self::connector::{Connector, MemoryConnector, MemoryListener, TcpConnector};
+pub use self::destination::Destination;
 #[cfg(feature = "grpc")]
-pub use self::grpc::{GrpcClient, GrpcFuture};
+pub use self::grpc::{GrpcBody, GrpcClient, GrpcFailBack, GrpcFuture};
+pub use self::layer::Sender;
+pub use self::options::ConnectionOptions;
 pub use self::request::{extension, header, header_number, path};
 pub use self::response::error_response;
 pub use self::server::{HttpLimitLayer, HttpLimitService};
@@ -39,3 +48,9 @@ pub use crate::error::TransportError;
 
 /// A request as the cluster's routers, strategy and limits see it.
 pub type Request = http::Request<RequestBody>;
+
+/// A [`CallPolicy`](crate::CallPolicy) for HTTP or gRPC, whose closures need no annotations.
+pub type HttpPolicy = crate::CallPolicy<Request>;
+
+/// An [`Update`](crate::Update) for HTTP or gRPC, whose closures need no annotations.
+pub type HttpUpdate = crate::Update<Connection, Request>;

@@ -1,9 +1,12 @@
 //! What statuses and headers say about a provider.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+
+use tower::BoxError;
 
 use crate::error::TransportError;
 use crate::report::Outcome;
@@ -20,13 +23,20 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
         .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
-pub(super) fn classify<B>(result: &Result<Response<B>, TransportError>) -> Outcome {
-    let response = match result {
-        Ok(response) => response,
-        Err(error) => return error.outcome(),
-    };
+/// Whether it is gRPC proper, whose status comes in trailers, and not gRPC-Web.
+pub(super) fn is_native_grpc(headers: &HeaderMap) -> bool {
+    let kind = headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+    let rest = kind.and_then(|kind| kind.strip_prefix(b"application/grpc"));
+    matches!(rest, Some([] | [b'+' | b';', ..]))
+}
+
+/// `lacks_status` says that a gRPC call's reply can no longer bring a `grpc-status` in trailers.
+pub(super) fn of_head<B>(response: &Response<B>, lacks_status: bool) -> Outcome {
     match response.status() {
-        StatusCode::OK => of_grpc_status(response.headers()).unwrap_or(Outcome::Success),
+        StatusCode::OK => of_grpc_status(response.headers()).unwrap_or(match lacks_status {
+            true => Outcome::ProviderFault,
+            false => Outcome::Success,
+        }),
         StatusCode::NOT_IMPLEMENTED | StatusCode::HTTP_VERSION_NOT_SUPPORTED => {
             Outcome::CallerFault
         }
@@ -45,6 +55,18 @@ pub(super) fn of_grpc_status(headers: &HeaderMap) -> Option<Outcome> {
         b"2" | b"4" | b"13" | b"14" | b"15" => Outcome::ProviderFault,
         _ => Outcome::CallerFault,
     })
+}
+
+pub(super) fn is_deadline_exceeded(headers: &HeaderMap) -> bool {
+    headers.get(GRPC_STATUS).is_some_and(|code| code == "4")
+}
+
+/// An error that has come through a user's layer. One of the layer's own may follow a send.
+pub(super) fn of_layer(provider: &Arc<str>, error: BoxError) -> TransportError {
+    match error.downcast() {
+        Ok(own) => *own,
+        Err(error) => TransportError::new(provider, error, Outcome::ProviderFault),
+    }
 }
 
 /// How long a 429 or a 503 asks to be left alone.

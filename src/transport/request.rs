@@ -9,10 +9,10 @@ use super::Request;
 use super::outcome::is_grpc;
 use crate::error::{ConfigError, DeferredError, ensure};
 use crate::key::Key;
-use crate::policy::Failover;
+use crate::policy::{CallOptions, Failover};
 use crate::route::Invocation;
 
-const REPLAY_CAP: usize = 64 * 1024;
+const REPLAY_CAP: usize = 256 * 1024;
 
 /// Takes a key from a header: for hashing, limiting, tags or a split.
 /// A name that no header can have fails the build of the cluster or layer that is given this.
@@ -110,22 +110,16 @@ impl<B> Invocation for http::Request<B> {
 }
 
 impl Failover<Request> {
-    /// Failover for HTTP and gRPC, which replays bodies of up to 64 KiB. The clients use this
-    /// unless they are given another, so requests that were never sent are repeated.
+    /// Failover for HTTP and gRPC, which replays a body that is ready in one piece, or up to 256 KiB
+    /// of one that streams. The clients use this unless they are given another, so requests that
+    /// were never sent are repeated.
     pub fn http() -> Self {
         Self::http_replaying(REPLAY_CAP)
     }
 
-    /// The same, with another cap. A request is not repeated once more of its body has been sent.
+    /// The same, with another cap. A request is not repeated once more of a stream has been read.
     pub fn http_replaying(bytes: usize) -> Self {
-        Self::copying(move |request: &mut Request| {
-            let mut copy = Request::new(request.body_mut().again(bytes)?);
-            *copy.method_mut() = request.method().clone();
-            *copy.uri_mut() = request.uri().clone();
-            *copy.headers_mut() = request.headers().clone();
-            *copy.extensions_mut() = request.extensions().clone();
-            Some(copy)
-        })
+        Self::copying(move |request| copy_within(request, bytes))
     }
 
     /// Marks GET, HEAD, OPTIONS, TRACE, PUT and DELETE as repeatable, which HTTP says they are.
@@ -133,4 +127,21 @@ impl Failover<Request> {
     pub fn repeat_idempotent(self) -> Self {
         self.repeatable(|request| request.method().is_idempotent())
     }
+}
+
+pub(super) fn copy(request: &mut Request) -> Option<Request> {
+    copy_within(request, REPLAY_CAP)
+}
+
+fn copy_within(request: &mut Request, cap: usize) -> Option<Request> {
+    let mut copy = Request::new(request.body_mut().again(cap)?);
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.headers_mut() = request.headers().clone();
+    *copy.extensions_mut() = request.extensions().clone();
+    Some(copy)
+}
+
+pub(super) fn call_options(request: &Request) -> CallOptions {
+    request.extensions().get().copied().unwrap_or_default()
 }

@@ -110,7 +110,7 @@ async fn retry_budget_is_exact() {
 async fn a_provider_is_tried_twice_only_for_a_call_that_it_never_saw() {
     for (mode, expected) in [
         (BROKEN, 1),
-        (REFUSING, 3),
+        (REFUSING, 6),
         (Mode::Failing(Fault::BadRequest), 1),
     ] {
         let [a] = nodes();

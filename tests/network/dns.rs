@@ -1,13 +1,14 @@
 //! Discovery against a real DNS server.
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::process::Command;
 
 use http::{Request, Response};
 use hyper::body::Incoming;
+use tokio::net::UdpSocket;
 use tower_cluster::balance::RoundRobin;
 use tower_cluster::config::Config;
-use tower_cluster::transport::{Dns, Tls, Transport};
+use tower_cluster::transport::{Dns, HttpClient, Tls, Transport};
 use tower_cluster::{Cluster, Description};
 
 use crate::certificate::issue;
@@ -126,7 +127,7 @@ async fn name_survives_resolution() {
 
 #[tokio::test]
 #[ignore = "needs dnsmasq"]
-async fn srv_records_give_weights_and_standbys_and_aaaa_records_count() {
+async fn srv_records_give_weights_and_standbys() {
     let (resolver, a, b, standby) = (
         free_address(),
         Server::saying("a").await,
@@ -139,12 +140,7 @@ async fn srv_records_give_weights_and_standbys_and_aaaa_records_count() {
             server.address.port()
         )
     };
-    let records = [
-        srv(&a, 1, 30),
-        srv(&b, 1, 10),
-        srv(&standby, 2, 0),
-        "--host-record=both.test,127.0.0.1,::1".to_owned(),
-    ];
+    let records = [srv(&a, 1, 30), srv(&b, 1, 10), srv(&standby, 2, 0)];
     let _dns = dnsmasq(resolver, hosts(1).chain(records));
     let client = in_rotation()
         .http(follow("_web._tcp.svc.test", resolver))
@@ -152,22 +148,11 @@ async fn srv_records_give_weights_and_standbys_and_aaaa_records_count() {
     until_ready(&client, 3).await;
     assert_eq!(answers(&client, 8).await, "aaaaaabb");
     drop((a, b));
-    until_ready(&client, 1).await;
     eventually("the standby serves", async || {
         get(&client).await.is_ok_and(|name| name == "s")
     })
     .await;
 
-    let both = Cluster::builder()
-        .http(follow(
-            &format!("both.test:{}", standby.address.port()),
-            resolver,
-        ))
-        .unwrap();
-    eventually("both families resolve", async || {
-        both.cluster().status().providers.len() == 2
-    })
-    .await;
     let error = get(&Cluster::builder()
         .http(follow("missing.test:80", resolver))
         .unwrap())
@@ -233,4 +218,122 @@ async fn a_reload_changes_the_dns_name() {
         let is_followed = async || get(&client).await.is_ok_and(|reply| reply == name);
         eventually("the new name is followed", is_followed).await;
     }
+}
+
+fn names(client: &HttpClient) -> Vec<String> {
+    let providers = client.cluster().status().providers.into_iter();
+    providers.map(|provider| provider.name).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs dnsmasq"]
+async fn a_dual_stack_host_is_one_provider_that_either_family_reaches() {
+    let (resolver, port, standby) = (
+        free_address(),
+        free_address().port(),
+        Server::saying("s").await,
+    );
+    let records = [
+        "--host-record=both.test,127.0.0.1,::1".to_owned(),
+        format!("--srv-host=_web._tcp.svc.test,both.test,{port},1,1"),
+        format!(
+            "--srv-host=_web._tcp.svc.test,both.test,{},2,1",
+            standby.address.port()
+        ),
+    ];
+    let _dns = dnsmasq(resolver, records);
+    for (address, name) in [
+        (([127, 0, 0, 1], port).into(), "4"),
+        ((Ipv6Addr::LOCALHOST, port).into(), "6"),
+    ] {
+        let _only = Server::at(address, None, move |_| async move {
+            Ok(Response::new(text(name)))
+        })
+        .await;
+        for (dns_name, providers) in [
+            (&*format!("both.test:{port}"), 1),
+            ("_web._tcp.svc.test", 2),
+        ] {
+            let client = Cluster::builder().http(follow(dns_name, resolver)).unwrap();
+            assert_eq!(answers(&client, 100).await, name.repeat(100));
+            assert_eq!(names(&client).len(), providers);
+        }
+    }
+}
+
+/// Passes queries on to `upstream` after `delay`, but never those for AAAA records.
+async fn without_aaaa(upstream: SocketAddr, delay: std::time::Duration) -> SocketAddr {
+    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let address = socket.local_addr().unwrap();
+    tokio::spawn(async move {
+        let (onward, mut packet) = (UdpSocket::bind("127.0.0.1:0").await.unwrap(), [0; 2048]);
+        while let Ok((length, client)) = socket.recv_from(&mut packet).await {
+            let name_end = 12 + packet[12..].iter().position(|&byte| byte == 0).unwrap();
+            if packet[name_end + 2] != 28 {
+                tokio::time::sleep(delay).await;
+                onward.send_to(&packet[..length], upstream).await.unwrap();
+                let length = onward.recv(&mut packet).await.unwrap();
+                socket.send_to(&packet[..length], client).await.unwrap();
+            }
+        }
+    });
+    address
+}
+
+#[tokio::test]
+#[ignore = "needs dnsmasq"]
+async fn a_first_call_survives_unanswered_aaaa_queries_and_a_slow_server() {
+    let (resolver, server) = (free_address(), Server::saying("a").await);
+    let _dns = dnsmasq(resolver, hosts(1));
+    for delay in [ms(0), ms(700)] {
+        let name = format!("svc.test:{}", server.address.port());
+        let transport = follow(&name, without_aaaa(resolver, delay).await);
+        let client = Cluster::builder()
+            .timeout(delay + ms(1000))
+            .http(transport)
+            .unwrap();
+        assert_eq!(get(&client).await.unwrap(), "a");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs dnsmasq"]
+async fn both_families_stop_at_the_same_name_of_the_search_list() {
+    let records = ["svc.near.test,127.0.0.1", "svc.far.test,127.0.0.2,::1"];
+    let resolver = free_address();
+    let _dns = dnsmasq(
+        resolver,
+        records.map(|record| format!("--host-record={record}")),
+    );
+    let port = free_address().port();
+    let _unrelated = Server::at((Ipv6Addr::LOCALHOST, port).into(), None, async |_| {
+        Ok(Response::new(text("far")))
+    })
+    .await;
+    let dns = Dns::new(format!("svc:{port}")).server(resolver).search([
+        "none.test",
+        "near.test",
+        "far.test",
+    ]);
+    let client = Cluster::builder().http(Transport::dns(dns)).unwrap();
+    assert!(get(&client).await.is_err());
+    assert_eq!(names(&client), [format!("127.0.0.1:{port}")]);
+}
+
+#[tokio::test]
+#[ignore = "needs dnsmasq"]
+async fn an_srv_target_of_a_dot_removes_every_provider() {
+    let (resolver, server) = (free_address(), Server::saying("a").await);
+    let record = format!(
+        "--srv-host=_web._tcp.svc.test,svc.test,{}",
+        server.address.port()
+    );
+    let dns = dnsmasq(resolver, hosts(1).chain([record]));
+    let client = Cluster::builder()
+        .http(follow("_web._tcp.svc.test", resolver))
+        .unwrap();
+    assert_eq!(get(&client).await.unwrap(), "a");
+    drop(dns);
+    let _dns = dnsmasq(resolver, ["--srv-host=_web._tcp.svc.test".to_owned()]);
+    eventually("none is left", async || names(&client).is_empty()).await;
 }

@@ -14,8 +14,11 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 use tonic_health::server::{HealthReporter, health_reporter};
 use tower_cluster::limit::{LimitLayer, Throttle, TokenBucket};
-use tower_cluster::transport::{GrpcClient, Transport};
-use tower_cluster::{CallOptions, CallPolicy, Cluster, Failover, ProviderState};
+use tower_cluster::route::Conditions;
+use tower_cluster::transport::{GrpcClient, MemoryConnector, Transport};
+use tower_cluster::{
+    AnsweredBy, CallOptions, CallPolicy, Cluster, Delivery, FailBack, Failover, ProviderState,
+};
 
 use crate::process::{eventually, free_address};
 use crate::server::*;
@@ -241,4 +244,150 @@ async fn a_method_and_one_call_have_their_own_timeouts() {
         let patient = generated.check(patient).await.unwrap_err();
         assert_eq!([other_method.code(), patient.code()], [Code::NotFound; 2]);
     }
+}
+
+#[tokio::test]
+async fn a_reply_with_no_status_is_a_failure() {
+    let bare = async |_| Ok(Response::new(text("")));
+    let cut_short = async |_| {
+        Ok(Response::builder()
+            .header("content-type", "application/grpc")
+            .body(text(vec![0; 5]))?)
+    };
+    for bad in [Server::new(bare).await, Server::new(cut_short).await] {
+        let addresses = [bad.address, tonic_server().0, tonic_server().0];
+        let client = Cluster::builder()
+            .grpc(Transport::addresses(addresses))
+            .unwrap();
+        until_ready(&client, 3).await;
+        for _ in 0..600 {
+            check(&client).await;
+        }
+        assert!(bad.requests() <= 10, "{}", bad.requests());
+    }
+}
+
+#[tokio::test]
+async fn a_reset_becomes_the_status_that_grpc_specifies_before_or_after_the_head() {
+    for (reason, code) in [
+        (h2::Reason::INTERNAL_ERROR, Code::Internal),
+        (h2::Reason::PROTOCOL_ERROR, Code::Internal),
+        (h2::Reason::CANCEL, Code::Cancelled),
+        (h2::Reason::ENHANCE_YOUR_CALM, Code::ResourceExhausted),
+        (h2::Reason::INADEQUATE_SECURITY, Code::PermissionDenied),
+    ] {
+        let reset = move || tower::BoxError::from(h2::Error::from(reason));
+        let early = Server::new(move |_| async move { Err(reset()) }).await;
+        let late = Server::new(move |_| async move {
+            let frames =
+                stream::once(async move { (tokio::time::sleep(ms(20)).await, Err(reset())).1 });
+            let body =
+                http_body_util::BodyExt::boxed_unsync(http_body_util::StreamBody::new(frames));
+            Ok(Response::builder()
+                .header("content-type", "application/grpc")
+                .body(body)?)
+        })
+        .await;
+        for server in [early, late] {
+            assert_eq!(
+                check(&Cluster::builder().grpc(to(&[&server])).unwrap()).await,
+                code
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_server_with_no_health_service_passes_its_check() {
+    let server = Server::new(async |_| failing_with(Code::Unimplemented, false)).await;
+    let client = Cluster::builder()
+        .grpc(to(&[&server]).check_grpc_health("", ms(100)))
+        .unwrap();
+    eventually("it is checked", async || server.requests() > 4).await;
+    assert_eq!(state_of(&client, server.address), ProviderState::Ready);
+}
+
+#[tokio::test]
+async fn replies_and_statuses_name_their_provider() {
+    let ask = async |address: SocketAddr| {
+        let client = Cluster::builder()
+            .timeout(ms(500))
+            .grpc(Transport::addresses([address]));
+        let by = match HealthClient::new(client.unwrap())
+            .check(HealthCheckRequest::default())
+            .await
+        {
+            Ok(reply) => reply.extensions().get::<AnsweredBy>().cloned(),
+            Err(status) => AnsweredBy::of_status(&status),
+        };
+        assert_eq!(by.unwrap().to_string(), format!("{address} (1 attempt)"));
+    };
+    ask(tonic_server().0).await;
+    for server in [
+        Server::new(async |_| failing_with(Code::NotFound, false)).await,
+        Server::new(async |_| failing_with(Code::NotFound, true)).await,
+        Server::new(async |_| Err("no".into())).await,
+        Server::new(async |_| std::future::pending().await).await,
+    ] {
+        ask(server.address).await;
+    }
+}
+
+#[tokio::test]
+async fn a_broadcast_reaches_each_routed_provider() {
+    let addresses = [(); 3].map(|()| tonic_server().0);
+    let rule = format!("method = Check => port != {}", addresses[0].port());
+    let builder = GrpcClient::builder().route(Conditions::new([rule.parse().unwrap()]));
+    let client = builder.grpc(Transport::addresses(addresses)).unwrap();
+    let replies = client
+        .broadcast(async |one| {
+            HealthClient::new(one)
+                .check(HealthCheckRequest::default())
+                .await
+        })
+        .await;
+    assert_eq!(replies.len(), 2);
+    for (name, reply) in replies {
+        assert_ne!(name, addresses[0].to_string());
+        assert_eq!(
+            reply
+                .unwrap()
+                .extensions()
+                .get::<AnsweredBy>()
+                .unwrap()
+                .provider(),
+            name
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn fail_back_answers_at_once_and_delivers_later() {
+    let network = MemoryConnector::new();
+    let client = Cluster::builder()
+        .grpc(Transport::addresses(["a"]).connector(network.clone()))
+        .unwrap();
+    let notifier = client
+        .fail_back(FailBack::new(|_, error| panic!("{error:?}")))
+        .unwrap();
+    let reply = HealthClient::new(notifier.clone())
+        .check(HealthCheckRequest::default())
+        .await;
+    assert_eq!(
+        (reply.unwrap().extensions().get(), notifier.queued()),
+        (Some(&Delivery::<()>::Queued), 1)
+    );
+    tokio::spawn(
+        tonic::transport::Server::builder()
+            .serve_with_incoming(health_reporter().1, network.listen("a")),
+    );
+    tokio::time::sleep(secs(60)).await;
+    assert_eq!(
+        (
+            notifier.queued(),
+            client.cluster().status().providers[0].sent,
+            failed(&client)
+        ),
+        (0, 1, 0)
+    );
 }

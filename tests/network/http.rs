@@ -19,17 +19,11 @@ use tower_cluster::config::Config;
 use tower_cluster::health::Budget;
 use tower_cluster::limit::{LimitLayer, Quota, Throttle, TokenBucket};
 use tower_cluster::transport::{Tls, Transport, TransportError, header};
-use tower_cluster::{CallOptions, Cluster, Error, Failover, Hedge, Outcome, ProviderState};
+use tower_cluster::{CallOptions, Cluster, Failover, Hedge, Outcome, ProviderState};
 
 use crate::certificate::issue;
-use crate::process::{Process, eventually, free_address};
+use crate::process::{eventually, free_address};
 use crate::server::*;
-
-async fn echo(request: Request<Incoming>) -> Reply {
-    Ok(Response::new(text(
-        request.into_body().collect().await?.to_bytes(),
-    )))
-}
 
 fn put(chunks: &[Bytes]) -> Request<Body> {
     Request::put("/")
@@ -201,14 +195,14 @@ async fn raw_http2(
 #[tokio::test]
 async fn only_what_the_peer_disowns_counts_as_never_sent() {
     let outcome = async |address| {
+        let (report, first) = std::sync::mpsc::channel();
         let client = Cluster::builder()
-            .failover(Failover::http().retries(0))
+            .on_report(move |_, attempt| report.send(attempt.outcome()).unwrap_or(()))
+            .timeout(ms(1000))
             .http(Transport::addresses([address]).http2_only())
             .unwrap();
-        match client.send(Request::<Body>::default()).await {
-            Err(Error::Provider(error)) => error.outcome(),
-            other => panic!("{other:?}"),
-        }
+        assert!(client.send(Request::<Body>::default()).await.is_err());
+        first.recv().unwrap().unwrap()
     };
     assert_eq!(
         outcome(raw_http2(|_, mut stream| stream.send_reset(h2::Reason::REFUSED_STREAM)).await)
@@ -267,8 +261,7 @@ async fn retry_after_pauses_a_provider_up_to_a_cap() {
 
 #[tokio::test]
 async fn a_streaming_call_is_in_flight_until_its_body_ends_or_is_dropped() {
-    let endless = || stream::iter([Frame::data("x".into())]).chain(stream::pending());
-    let server = Server::new(move |_| async move { Ok(Response::new(streamed(endless()))) }).await;
+    let server = Server::new(move |_| async move { Ok(Response::new(endless())) }).await;
     for protocol in PROTOCOLS {
         let client = Cluster::builder()
             .timeout(ms(5000))
@@ -362,9 +355,10 @@ async fn errors_name_the_provider_and_the_cause() {
         "",
         "no-port",
         "host:99999",
-        "http://host:80/path",
+        "http://host:80/path?key=secret",
+        "http://host:99999",
         "user:secret@host:80",
-        "https://host",
+        "ftp://host:21",
         "a b:1",
     ] {
         let error = Cluster::builder()
@@ -633,49 +627,6 @@ async fn streaming_a_gibibyte_keeps_memory_flat() {
         fetch(&client, upload).await.unwrap(),
         (1_u64 << 30).to_string()
     );
-}
-
-#[tokio::test]
-#[ignore = "needs nginx"]
-async fn nginx_is_reached_over_http1_http2_and_tls_and_loses_no_call_when_it_recycles_connections()
-{
-    let (folder, [authority, certificate, key]) = (tempfile::tempdir().unwrap(), issue("svc.test"));
-    let [plain, cleartext2, secure] = [(); 3].map(|()| free_address());
-    let config = format!(
-        "daemon off; master_process off; pid nginx.pid; events {{}} http {{ access_log off; keepalive_requests 50;
-         client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-         server {{ listen {plain}; listen {cleartext2} http2; listen {secure} ssl http2;
-         ssl_certificate cert.pem; ssl_certificate_key key.pem; return 200 '$server_protocol $host'; }} }}"
-    );
-    for (name, text) in [
-        ("nginx.conf", config),
-        ("cert.pem", certificate),
-        ("key.pem", key),
-    ] {
-        std::fs::write(folder.path().join(name), text).unwrap();
-    }
-    let mut nginx = std::process::Command::new("nginx");
-    let _nginx = Process::listening(
-        nginx
-            .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
-            .arg(folder.path()),
-        secure,
-    );
-    let tls = Tls::trusting(authority.as_bytes()).unwrap();
-    let to = |address| Transport::addresses([address]).name("svc.test");
-    for (transport, version) in [
-        (to(plain), "1.1"),
-        (to(cleartext2).http2_only(), "2.0"),
-        (to(secure).tls(tls), "2.0"),
-    ] {
-        let client = Cluster::builder()
-            .max_wait(ms(5000))
-            .http(transport)
-            .unwrap();
-        for answers in join_all((0..4).map(|_| answers(&client, 200))).await {
-            assert_eq!(answers, format!("HTTP/{version} svc.test").repeat(200));
-        }
-    }
 }
 
 #[tokio::test]

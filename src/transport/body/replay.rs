@@ -1,22 +1,17 @@
 //! A request body that several attempts can read. The first reads it as it comes, with no delay.
 
-use std::fmt;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
 use bytes::Bytes;
 use http::HeaderMap;
-use http_body::{Body, Frame, SizeHint};
-use http_body_util::combinators::UnsyncBoxBody;
-use tower::BoxError;
+use http_body::{Frame, SizeHint};
 
+use super::source::{NextFrame, Source};
 use crate::sync::{Lock, Mutex};
 
 /// What each kept chunk counts for at least, so that tiny ones cannot add up to much.
 const CHUNK_OVERHEAD: usize = size_of::<Bytes>();
-
-pub(super) type BoxBody = UnsyncBoxBody<Bytes, BoxError>;
 
 /// One attempt's place in the body.
 pub(super) struct Replay {
@@ -27,12 +22,14 @@ pub(super) struct Replay {
 }
 
 struct ReplayBuffer {
-    source: BoxBody,
+    source: Source,
     size: SizeHint,
     /// The frames read so far, unless they have outgrown the cap or the source has failed.
     kept: Option<Vec<Kept>>,
     frames: usize,
-    room: usize,
+    /// `None` once the cap is passed. The frame that passes it is still kept, since it is in
+    /// memory anyway while it is sent.
+    room: Option<usize>,
     ended: bool,
     /// Wakes every reader, when there are several: the source remembers only one.
     readers: Option<Arc<Readers>>,
@@ -68,13 +65,13 @@ impl Wake for Readers {
 }
 
 impl Replay {
-    pub(super) fn new(source: BoxBody, cap: usize) -> Self {
+    pub(super) fn new(source: Source, cap: usize) -> Self {
         let buffer = ReplayBuffer {
             size: source.size_hint(),
             source,
             kept: Some(Vec::new()),
             frames: 0,
-            room: cap,
+            room: Some(cap),
             ended: false,
             readers: None,
         };
@@ -97,13 +94,13 @@ impl Replay {
 }
 
 impl ReplayBuffer {
-    fn advance(&mut self, cx: &Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let mut polled =
-            Pin::new(&mut self.source).poll_frame(&mut Context::from_waker(cx.waker()));
+    fn advance(&mut self, cx: &mut Context<'_>) -> NextFrame {
+        let mut polled = self.source.poll_frame(cx);
         if polled.is_pending() {
             let readers = self.readers.get_or_insert_default();
             readers.register(cx.waker());
-            polled = Pin::new(&mut self.source)
+            polled = self
+                .source
                 .poll_frame(&mut Context::from_waker(&Arc::clone(readers).into()));
         }
         let frame = std::task::ready!(polled);
@@ -119,7 +116,7 @@ impl ReplayBuffer {
     fn keep(&mut self, frame: &Frame<Bytes>) {
         self.frames += 1;
         let size = frame.data_ref().map_or(0, Bytes::len).max(CHUNK_OVERHEAD);
-        match (&mut self.kept, self.room.checked_sub(size)) {
+        match (&mut self.kept, self.room) {
             (Some(kept), Some(room)) => {
                 kept.extend(
                     frame
@@ -128,80 +125,52 @@ impl ReplayBuffer {
                         .map(Kept::Data)
                         .or_else(|| frame.trailers_ref().cloned().map(Kept::Trailers)),
                 );
-                self.room = room;
+                self.room = room.checked_sub(size);
             }
             _ => self.kept = None,
         }
     }
 }
 
-impl Body for Replay {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let this = self.get_mut();
-        let mut buffer = this.buffer.locked();
-        let frame = if this.frames < buffer.frames {
+impl Replay {
+    pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> NextFrame {
+        let mut buffer = self.buffer.locked();
+        let frame = if self.frames < buffer.frames {
             match buffer
                 .kept
                 .as_ref()
-                .and_then(|kept| kept.get(this.frames))
+                .and_then(|kept| kept.get(self.frames))
                 .cloned()
             {
                 Some(Kept::Data(data)) => Some(Ok(Frame::data(data))),
                 Some(Kept::Trailers(trailers)) => Some(Ok(Frame::trailers(trailers))),
-                None => Some(Err(Overtaken(Overtaken::REASON.into()).into())),
+                None => Some(Err("the request's body can no longer be replayed".into())),
             }
         } else if buffer.ended {
             None
         } else {
             // Once the call has its answer, nobody will read it again.
-            if Arc::strong_count(&this.buffer) == 1 {
+            if Arc::strong_count(&self.buffer) == 1 {
                 buffer.kept = None;
             }
             std::task::ready!(buffer.advance(cx))
         };
         if let Some(Ok(frame)) = &frame {
-            this.frames += 1;
-            this.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
+            self.frames += 1;
+            self.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
         }
         Poll::Ready(frame)
     }
 
-    fn is_end_stream(&self) -> bool {
+    pub(super) fn is_end_stream(&self) -> bool {
         let buffer = self.buffer.locked();
         self.frames == buffer.frames && (buffer.ended || buffer.source.is_end_stream())
     }
 
-    fn size_hint(&self) -> SizeHint {
+    pub(super) fn size_hint(&self) -> SizeHint {
         let exact = self.buffer.locked().size.exact();
         exact
             .map(|size| SizeHint::with_exact(size.saturating_sub(self.bytes)))
             .unwrap_or_default()
-    }
-}
-
-/// Another attempt has read further than the replay cap allows keeping.
-#[derive(Debug)]
-pub(super) struct Overtaken(h2::Error);
-
-impl Overtaken {
-    /// hyper resets an HTTP/2 stream with the reason that it finds among an error's causes.
-    pub(super) const REASON: h2::Reason = h2::Reason::CANCEL;
-}
-
-impl fmt::Display for Overtaken {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the request's body can no longer be replayed")
-    }
-}
-
-impl std::error::Error for Overtaken {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&self.0)
     }
 }

@@ -1,18 +1,16 @@
 //! A resolver that polls DNS for A, AAAA or SRV records (RFC 2782).
 
+mod host;
+
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use futures_util::future::join;
 use futures_util::{StreamExt, stream};
-use hickory_resolver::TokioResolver;
-use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
-use hickory_resolver::net::NetError;
-use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::proto::rr::{Name, RData};
 use tower::BoxError;
 
+use self::host::{Host, HostResolver, time_left};
 use super::resolver::{Resolution, Resolver};
 use crate::error::{ConfigError, ensure, ensure_span};
 use crate::policy::Rules;
@@ -26,11 +24,13 @@ const SRV_WEIGHT_SCALE: u32 = 1000;
 /// A DNS name to follow. It is looked up again when its records expire. A failed or empty answer
 /// keeps the last good set, and providers that stay keep their connections.
 ///
-/// SRV weights become weights, and priorities become [tiers](crate::route::Tiers).
+/// A host with both an IPv4 and an IPv6 address is one provider, with the second as its
+/// [`fallback`](Description::fallback). SRV weights become weights, and priorities become [tiers](crate::route::Tiers).
 #[derive(Clone, Debug)]
 pub struct Dns {
     name: String,
     server: Option<SocketAddr>,
+    search: Option<Vec<String>>,
     refresh: (Duration, Duration),
 }
 
@@ -40,6 +40,7 @@ impl Dns {
         Self {
             name: name.into(),
             server: None,
+            search: None,
             refresh: (Duration::from_secs(5), Duration::from_secs(60)),
         }
     }
@@ -48,6 +49,14 @@ impl Dns {
     #[must_use]
     pub fn server(mut self, server: SocketAddr) -> Self {
         self.server = Some(server);
+        self
+    }
+
+    /// The domains to try a short name in. The default is the system's search list, or none with
+    /// [`server`](Self::server).
+    #[must_use]
+    pub fn search(mut self, domains: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.search = Some(domains.into_iter().map(Into::into).collect());
         self
     }
 
@@ -84,10 +93,7 @@ impl Dns {
             owes_tiers: self.is_srv(),
             name,
             port,
-            resolvers: [
-                self.lookups(LookupIpStrategy::Ipv4Only)?,
-                self.lookups(LookupIpStrategy::Ipv6Only)?,
-            ],
+            hosts: HostResolver::new(self.server, self.search.as_deref())?,
             refresh: self.refresh,
             known: BTreeMap::new(),
             wait: Duration::ZERO,
@@ -122,30 +128,6 @@ impl Dns {
         };
         Ok((name, port))
     }
-
-    fn lookups(&self, family: LookupIpStrategy) -> Result<TokioResolver, ConfigError> {
-        let failed = |error| ConfigError::new(error).within("the DNS resolver");
-        let mut builder = match self.server {
-            None => TokioResolver::builder_tokio().map_err(failed)?,
-            Some(address) => {
-                let mut server = NameServerConfig::udp_and_tcp(address.ip());
-                server
-                    .connections
-                    .iter_mut()
-                    .for_each(|connection| connection.port = address.port());
-                TokioResolver::builder_with_config(
-                    ResolverConfig::from_name_servers(vec![server]),
-                    TokioRuntimeProvider::default(),
-                )
-            }
-        };
-        // This keeps its own time, and a cached failure would hide a recovery.
-        (
-            builder.options_mut().ip_strategy,
-            builder.options_mut().cache_size,
-        ) = (family, 0);
-        builder.build().map_err(failed)
-    }
 }
 
 impl<T: AsRef<str>> From<T> for Dns {
@@ -170,10 +152,9 @@ pub struct DnsResolver {
     name: Name,
     /// `None` for an SRV name.
     port: Option<u16>,
-    /// One for each address family, so that a failure of one drops nothing of the other.
-    resolvers: [TokioResolver; 2],
+    hosts: HostResolver,
     refresh: (Duration, Duration),
-    known: BTreeMap<Name, [Vec<IpAddr>; 2]>,
+    known: BTreeMap<Name, Host>,
     wait: Duration,
 }
 
@@ -210,52 +191,43 @@ impl DnsResolver {
     }
 
     async fn look_up(&mut self, ttl: &mut Duration) -> Result<Vec<Description>, String> {
-        let targets = self.targets(ttl).await.map_err(|error| error.to_string())?;
-        let [v4, v6] = &self.resolvers;
-        let lookups: Vec<_> = targets
-            .iter()
-            .map(|target| {
-                join(
-                    v4.lookup_ip(target.host.clone()),
-                    v6.lookup_ip(target.host.clone()),
-                )
-            })
-            .collect();
+        let targets = self.targets(ttl).await?;
+        if targets.is_empty() {
+            self.known.clear();
+            return Ok(Vec::new());
+        }
+        let look_up = |target: &Target| {
+            let known = self.known.get(&target.host).cloned();
+            self.hosts.look_up(target.host.clone(), known)
+        };
+        let lookups: Vec<_> = targets.iter().map(look_up).collect();
         let answers: Vec<_> = stream::iter(lookups)
             .buffered(LOOKUPS_AT_ONCE)
             .collect()
             .await;
-        let (mut known, mut list, mut failure, mut is_fresh) =
-            (BTreeMap::new(), BTreeMap::new(), None, false);
-        for (target, (v4, v6)) in targets.into_iter().zip(answers) {
-            let mut families = self.known.get(&target.host).cloned().unwrap_or_default();
-            for (family, answer) in families.iter_mut().zip([v4, v6]) {
-                match answer {
-                    Ok(found) => {
-                        *ttl = (*ttl).min(
-                            found
-                                .valid_until()
-                                .saturating_duration_since(std::time::Instant::now()),
-                        );
-                        (*family, is_fresh) = (found.iter().collect(), true);
-                    }
-                    Err(error) if error.is_no_records_found() => family.clear(),
-                    Err(error) => failure = Some(error.to_string()),
+        let (mut known, mut list) = (BTreeMap::new(), BTreeMap::new());
+        let (mut failure, mut is_fresh) = (None, false);
+        for (target, answer) in targets.into_iter().zip(answers) {
+            let host: Host = match answer {
+                Ok((host, expires)) => {
+                    (*ttl, is_fresh) = (Duration::min(expires, *ttl), true);
+                    host
                 }
+                Err(error) => {
+                    failure = Some(error);
+                    self.known.get(&target.host).cloned().unwrap_or_default()
+                }
+            };
+            for &(ip, fallback) in &host.addresses {
+                let share =
+                    |weight: u32| (weight * SRV_WEIGHT_SCALE / host.addresses.len() as u32).max(1);
+                let address = SocketAddr::new(ip, target.port);
+                let mut provider = Description::from(address).server_name(&self.server_name);
+                provider.fallback = fallback.map(|ip| SocketAddr::new(ip, target.port));
+                let provider = provider.weight(target.weight.map_or(100, share));
+                list.insert(address, provider.tier(target.tier));
             }
-            let count = families.iter().map(Vec::len).sum::<usize>() as u32;
-            for address in families
-                .iter()
-                .flatten()
-                .map(|&ip| SocketAddr::new(ip, target.port))
-            {
-                let weight = target
-                    .weight
-                    .map_or(100, |weight| (weight * SRV_WEIGHT_SCALE / count).max(1));
-                let provider = Description::from(address).server_name(&self.server_name);
-                list.insert(address, provider.weight(weight).tier(target.tier));
-            }
-            known.insert(target.host, families);
+            known.insert(target.host, host);
         }
         if list.is_empty() || !is_fresh {
             return Err(failure.unwrap_or_else(|| "it has no addresses".to_owned()));
@@ -264,7 +236,8 @@ impl DnsResolver {
         Ok(list.into_values().collect())
     }
 
-    async fn targets(&self, ttl: &mut Duration) -> Result<Vec<Target>, NetError> {
+    /// Empty only if the records say that there is no service, by a target of "." (RFC 2782).
+    async fn targets(&self, ttl: &mut Duration) -> Result<Vec<Target>, String> {
         if let Some(port) = self.port {
             return Ok(vec![Target {
                 host: self.name.clone(),
@@ -273,15 +246,11 @@ impl DnsResolver {
                 tier: 0,
             }]);
         }
-        let found = self.resolvers[0].srv_lookup(self.name.clone()).await?;
-        *ttl = (*ttl).min(
-            found
-                .valid_until()
-                .saturating_duration_since(std::time::Instant::now()),
-        );
+        let found = self.hosts.resolver.srv_lookup(self.name.clone()).await;
+        let found = found.map_err(|error| error.to_string())?;
+        *ttl = time_left(&found).min(*ttl);
         let target = |record: &RData| match record {
-            // A target of "." says that there is no service.
-            RData::SRV(srv) if !srv.target.is_root() => Some(Target {
+            RData::SRV(srv) => Some(Target {
                 host: srv.target.clone(),
                 port: srv.port,
                 weight: Some(srv.weight.into()),
@@ -289,10 +258,12 @@ impl DnsResolver {
             }),
             _ => None,
         };
-        Ok(found
-            .answers()
-            .iter()
-            .filter_map(|record| target(&record.data))
-            .collect())
+        let records = found.answers().iter();
+        let mut targets: Vec<_> = records.filter_map(|record| target(&record.data)).collect();
+        if targets.is_empty() {
+            return Err("it has no SRV records".to_owned());
+        }
+        targets.retain(|target| !target.host.is_root());
+        Ok(targets)
     }
 }

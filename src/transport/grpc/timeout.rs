@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
 
-use super::Request;
 use crate::cluster::Attempt;
+use crate::transport::Request;
 
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// gRPC's units, each with its length in nanoseconds.
@@ -27,16 +27,15 @@ pub(super) fn grpc_timeout(request: &Request) -> Option<Duration> {
     UNITS.iter().find_map(read)
 }
 
-/// Tells the server how much of the caller's own deadline is left. The cluster's timeouts end at
-/// the response's head, so they are not sent: the server would cut a stream short.
-pub(super) fn shrink_grpc_timeout(request: &mut Request, attempt: &Attempt<'_>) {
-    let Some(left) = grpc_timeout(request).map(|timeout| timeout.saturating_sub(attempt.elapsed))
-    else {
+/// Tells the server how much of the deadline is left. Timeouts end at the response's head, so they
+/// are not sent: the server would cut a stream short.
+pub(super) fn send_deadline(request: &mut Request, attempt: &Attempt<'_>) {
+    let Some(left) = attempt.deadline else {
         return;
     };
     let counts = UNITS
         .iter()
-        .map(|&(unit, nanos)| (left.as_nanos() / u128::from(nanos), unit));
+        .map(|&(unit, nanos)| (left.as_nanos().div_ceil(nanos.into()), unit));
     let text = counts
         .filter(|(count, _)| *count < 10_u128.pow(MAX_TIMEOUT_DIGITS))
         .map(|(count, unit)| format!("{count}{unit}"))

@@ -1,0 +1,153 @@
+//! Finding a dead HTTP/2 peer with no settings. This is plain data: it reads no clock and does no I/O.
+//!
+//! A silent peer is probed with a `SETTINGS` frame, which it must acknowledge and which, unlike a
+//! `PING`, gRPC servers do not ration. Some other servers ration every control frame, so in a long
+//! silence a fresh connection's greeting takes the place of later probes. An idle connection is not
+//! probed until a call wants it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// How often a connection that is in use is looked at.
+const TICK: Duration = Duration::from_secs(1);
+/// After this much silence, a new call waits for a probe's answer before it is sent.
+const STALE_AFTER: Duration = Duration::from_secs(10);
+/// How often a connection with only old, silent calls is tested.
+const TEST_EVERY: Duration = Duration::from_secs(30);
+/// Tomcat hangs up after about eight control frames with no data between them.
+const MAX_PROBES: u32 = 6;
+/// A probe that is unanswered for this and two handshakes' time costs the connection its new calls.
+const SUSPECT_AFTER: Duration = Duration::from_millis(500);
+/// One that is unanswered for this long costs it the calls that it has. It is gRPC's default.
+const DEAD_AFTER: Duration = Duration::from_secs(20);
+
+/// How a connection is being used.
+#[derive(Clone, Copy)]
+pub(super) struct Usage {
+    pub(super) has_calls: bool,
+    /// How many calls it has ever had, or `None` once it takes no more.
+    pub(super) opened: Option<u64>,
+    pub(super) is_wanted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Action {
+    MarkStale,
+    Probe,
+    Ping,
+    /// Open a second connection, and report a failure to [`Liveness::on_greeting_failed`].
+    Greet,
+    Suspect,
+    HangUp,
+    /// Nothing, until this time or for good.
+    Wait(Option<Instant>),
+}
+
+pub(super) struct Liveness {
+    keep_alive: Option<(Duration, Duration)>,
+    suspect_after: Duration,
+    heard: Instant,
+    /// When it was last heard or tested.
+    tested: Instant,
+    opened_when_heard: Option<u64>,
+    /// When a call that has had no word since was first noticed.
+    called: Option<Instant>,
+    /// When the probe that is unanswered was sent.
+    probed: Option<Instant>,
+    probes: u32,
+    must_probe: bool,
+    is_stale: bool,
+    is_suspect: bool,
+}
+
+impl Liveness {
+    pub(super) fn new(
+        keep_alive: Option<(Duration, Duration)>,
+        handshake: Duration,
+        now: Instant,
+    ) -> Self {
+        Self {
+            keep_alive,
+            suspect_after: SUSPECT_AFTER + handshake * 2,
+            heard: now,
+            tested: now,
+            opened_when_heard: Some(0),
+            called: None,
+            probed: None,
+            probes: 0,
+            must_probe: false,
+            is_stale: false,
+            is_suspect: false,
+        }
+    }
+
+    pub(super) fn on_heard(&mut self, usage: Usage, now: Instant) {
+        if self.probed.is_none() || usage.opened != self.opened_when_heard {
+            self.probes = 0;
+        }
+        (self.heard, self.tested, self.opened_when_heard) = (now, now, usage.opened);
+        (self.called, self.probed) = (None, None);
+        (self.must_probe, self.is_stale, self.is_suspect) = (false, false, false);
+    }
+
+    /// Whether a call or an answer can make something due before the time that was last given.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.is_stale || self.probed.is_some()
+    }
+
+    /// A server may stop listening and still finish its calls, so the connection itself decides.
+    pub(super) fn on_greeting_failed(&mut self) {
+        self.must_probe = true;
+    }
+
+    /// The next thing to do. Ask again until it is to wait.
+    pub(super) fn next(&mut self, usage: Usage, now: Instant) -> Action {
+        if !self.is_stale && now >= self.heard + STALE_AFTER {
+            self.is_stale = true;
+            return Action::MarkStale;
+        }
+        if let Some(probed) = self.probed {
+            return self.await_answer(probed, now);
+        }
+        if usage.opened != self.opened_when_heard {
+            self.called.get_or_insert(now);
+        }
+        let ping_at = self.keep_alive.map(|(interval, _)| self.heard + interval);
+        let is_unanswered = self.called.is_some_and(|called| now >= called + TICK);
+        let is_due = usage.has_calls && now >= self.tested + TEST_EVERY;
+        let action = match () {
+            () if ping_at.is_some_and(|at| now >= at) => Action::Ping,
+            () if usage.is_wanted || is_unanswered || self.must_probe => Action::Probe,
+            () if is_due && self.probes < MAX_PROBES => Action::Probe,
+            () if is_due => {
+                self.tested = now;
+                return Action::Greet;
+            }
+            () => {
+                let tick = (usage.has_calls || !self.is_stale).then(|| now + TICK);
+                return Action::Wait(tick.into_iter().chain(ping_at).min());
+            }
+        };
+        (self.probed, self.probes) = (Some(now), self.probes.saturating_add(1));
+        action
+    }
+
+    fn await_answer(&mut self, probed: Instant, now: Instant) -> Action {
+        let dead_at = probed + self.keep_alive.map_or(DEAD_AFTER, |(_, timeout)| timeout);
+        let suspect_at = probed + self.suspect_after;
+        if now >= dead_at {
+            return Action::HangUp;
+        }
+        if !self.is_suspect && now >= suspect_at {
+            self.is_suspect = true;
+            return Action::Suspect;
+        }
+        let next = if self.is_suspect {
+            now + TICK
+        } else {
+            suspect_at
+        };
+        Action::Wait(Some(next.min(dead_at)))
+    }
+}
