@@ -1,6 +1,8 @@
 //! What a gRPC call costs its client, beside tonic's own channel. The client has one thread, and
 //! three tonic servers run in another process.
 
+#[path = "support/bare.rs"]
+mod bare;
 #[path = "../tests/support/bytes_codec.rs"]
 mod bytes_codec;
 #[path = "../tests/support/certificate.rs"]
@@ -33,6 +35,7 @@ use tower::{BoxError, Service};
 use tower_cluster::Cluster;
 use tower_cluster::transport::{Tls, Transport};
 
+use self::bare::Bare;
 use self::bytes_codec::BytesCodec;
 use self::process::{Process, free_address};
 
@@ -171,6 +174,7 @@ trait AnyChannel:
 {
 }
 
+impl AnyChannel for Bare {}
 impl AnyChannel for Channel {}
 impl AnyChannel for tower_cluster::transport::GrpcClient {}
 
@@ -299,6 +303,15 @@ fn main() {
         let ours = Cluster::builder().timeout(TIMEOUT).grpc(transport).unwrap();
         let tonic = Channel::balance_list(endpoints.into_iter());
 
+        if name == "grpc_cpu" {
+            let bare = runtime.block_on(Bare::connect(addresses));
+            let mut group = criterion.benchmark_group("grpc_floor");
+            for &tasks in sizes {
+                group.bench_function(BenchmarkId::new("h2", tasks), |bencher| {
+                    bencher.iter_custom(|calls| runtime.block_on(time(&bare, shape, tasks, calls)));
+                });
+            }
+        }
         let mut group = criterion.benchmark_group(name);
         group.sampling_mode(SamplingMode::Flat);
         for &tasks in sizes {

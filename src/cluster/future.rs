@@ -189,7 +189,7 @@ pin_project! {
         call: CallState,
         retry: Option<RetryState<S, Req>>,
         // What the caller gets if no attempt does better.
-        failure: Option<Ended<S, Req>>,
+        failure: Option<Box<Ended<S, Req>>>,
     }
 }
 
@@ -216,7 +216,9 @@ impl<S: ProviderService<Req>, Req> Future for Supervisor<S, Req> {
             let Some(next) = next else {
                 let failure = this.failure.take();
                 return Poll::Ready(
-                    failure.unwrap_or((AttemptResult::unsent(Error::TimedOut), None)),
+                    failure.map_or((AttemptResult::unsent(Error::TimedOut), None), |ended| {
+                        *ended
+                    }),
                 );
             };
             if next == Time::NEVER {
@@ -296,17 +298,17 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
                 // It was never placed, so it costs no budget, and an earlier failure says more.
                 let budget = index.checked_sub(1).and_then(|at| self.later[at].1.take());
                 budget.inspect(RetryBudget::refund);
-                let earlier = (self.failure.as_ref()).map(|(earlier, _)| earlier.outcome);
+                let earlier = (self.failure.as_ref()).map(|earlier| earlier.0.outcome);
                 if earlier.is_some_and(|outcome| outcome != Some(Outcome::Unprocessed))
                     && !matches!(ended.0.result, Err(Error::TimedOut))
                 {
                     return None;
                 }
                 // The call still concerns the provider that it last went to.
-                ended.1 = self.failure.take().and_then(|(_, in_flight)| in_flight);
+                ended.1 = self.failure.take().and_then(|earlier| earlier.1);
             }
         }
-        *self.failure = Some(ended);
+        *self.failure = Some(Box::new(ended));
         None
     }
 

@@ -133,6 +133,14 @@ impl ReplayBuffer {
 }
 
 impl Replay {
+    /// The source itself, once no other attempt can read it and this one has caught up.
+    pub(super) fn take_source(&mut self) -> Option<Source> {
+        let is_alone = Arc::strong_count(&self.buffer) == 1;
+        let mut buffer = is_alone.then(|| self.buffer.locked())?;
+        let empty = || Source::new(Default::default());
+        (self.frames == buffer.frames && !buffer.ended).then(|| std::mem::replace(&mut buffer.source, empty()))
+    }
+
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> NextFrame {
         let mut buffer = self.buffer.locked();
         let frame = if self.frames < buffer.frames {
@@ -149,10 +157,6 @@ impl Replay {
         } else if buffer.ended {
             None
         } else {
-            // Once the call has its answer, nobody will read it again.
-            if Arc::strong_count(&self.buffer) == 1 {
-                buffer.kept = None;
-            }
             std::task::ready!(buffer.advance(cx))
         };
         if let Some(Ok(frame)) = &frame {

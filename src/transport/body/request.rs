@@ -137,6 +137,11 @@ impl Body for RequestBody {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
+        if let Kind::Replay(replay) = &mut self.kind
+            && let Some(source) = replay.take_source()
+        {
+            self.kind = Kind::Once(Box::new(source));
+        }
         let polled = match &mut self.kind {
             Kind::Whole(rest) if rest.is_empty() => Poll::Ready(None),
             Kind::Whole(rest) => {

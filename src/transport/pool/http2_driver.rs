@@ -3,8 +3,6 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -26,18 +24,18 @@ use crate::transport::connector::BoxIo;
 use crate::transport::dial::Dialer;
 
 /// Large frames cost fewer reads and wake-ups. h2 holds one whole before it gives out any of it.
-const MAX_FRAME: u32 = 256 << 10;
+const MAX_FRAME: u32 = 1 << 20;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Greeted {
     sender: SendRequest<Bytes>,
     connection: Connection<Wire, Bytes>,
-    was_heard: Arc<AtomicBool>,
+    wire: Wire,
 }
 
 /// Waits for the peer's `SETTINGS`, because the kernel of a frozen one still accepts.
 async fn greet(dialer: &Dialer, stream: BoxIo) -> Result<Greeted, BoxError> {
-    let (wire, was_heard) = Wire::new(stream);
+    let wire = Wire::new(stream);
     let (sender, mut connection) = Builder::new()
         .enable_push(false)
         .initial_window_size(dialer.stream_window)
@@ -46,23 +44,26 @@ async fn greet(dialer: &Dialer, stream: BoxIo) -> Result<Greeted, BoxError> {
         .max_header_list_size(dialer.max_header_bytes)
         // The first SETTINGS raises this, which is how its arrival shows.
         .initial_max_send_streams(0)
-        .handshake(wire)
+        .handshake(wire.clone())
         .await?;
-    poll_fn(|cx| match Pin::new(&mut connection).poll(cx)? {
-        Poll::Ready(()) if was_heard.load(Relaxed) => {
-            Poll::Ready(Err("the peer closed the connection at once".into()))
-        }
-        Poll::Ready(()) => Poll::Ready(Err(
-            "the peer closed the connection without speaking HTTP/2".into(),
-        )),
-        Poll::Pending if connection.max_concurrent_send_streams() == 0 => Poll::Pending,
-        Poll::Pending => Poll::Ready(Ok::<_, BoxError>(())),
+    poll_fn(|cx| {
+        let (is_closed, mut stream) = (
+            Pin::new(&mut connection).poll(cx)?.is_ready(),
+            wire.stream(),
+        );
+        stream.send(cx, false);
+        Poll::Ready(match (is_closed, stream.was_heard) {
+            (true, true) => Err("the peer closed the connection at once".into()),
+            (true, false) => Err("the peer closed the connection without speaking HTTP/2".into()),
+            _ if connection.max_concurrent_send_streams() == 0 => return Poll::Pending,
+            _ => Ok::<_, BoxError>(()),
+        })
     })
     .await?;
     Ok(Greeted {
         sender,
         connection,
-        was_heard,
+        wire,
     })
 }
 
@@ -84,7 +85,8 @@ pub(super) async fn add(pool: &Arc<Pool>, stream: BoxIo) -> Result<(), BoxError>
         id,
         pings: keep_alive.and_then(|_| greeted.connection.ping_pong()),
         connection: greeted.connection,
-        was_heard: greeted.was_heard,
+        wire: greeted.wire,
+        is_shared: false,
         hung_up,
         liveness: Liveness::new(keep_alive, now - began, now),
         timer: Box::pin(sleep(Duration::ZERO)),
@@ -101,7 +103,9 @@ struct Driver {
     id: u64,
     connection: Connection<Wire, Bytes>,
     pings: Option<PingPong>,
-    was_heard: Arc<AtomicBool>,
+    wire: Wire,
+    /// Whether it had several calls when the peer was last heard.
+    is_shared: bool,
     hung_up: Arc<OnceLock<&'static str>>,
     liveness: Liveness,
     timer: Pin<Box<Sleep>>,
@@ -120,8 +124,12 @@ impl Driver {
             return Poll::Ready(());
         }
         let mut must_look = self.liveness.is_waiting();
-        if self.was_heard.load(Relaxed) {
-            self.was_heard.store(false, Relaxed);
+        let was_heard = {
+            let mut stream = self.wire.stream();
+            stream.send(cx, self.is_shared);
+            std::mem::take(&mut stream.was_heard)
+        };
+        if was_heard {
             self.on_heard();
         }
         if let Some(Poll::Ready(is_well)) =
@@ -150,6 +158,7 @@ impl Driver {
         self.liveness
             .on_heard(usage(link.as_deref()), Instant::now());
         let Some(link) = link else { return };
+        self.is_shared = link.open > 1;
         let was = std::mem::replace(&mut link.advertised, advertised);
         let freshness = std::mem::replace(&mut link.freshness, Freshness::Fresh);
         if link.error().is_some() {
@@ -200,6 +209,7 @@ impl Driver {
             }
         };
         let wake_at = wake_at.into_iter().chain(self.close_if_spare(now)).min();
+        self.wire.stream().shrink();
         self.is_resting = wake_at.is_none();
         wake_at.inspect(|&time| self.timer.as_mut().reset(time));
         Poll::Pending
