@@ -31,7 +31,7 @@ async fn main() -> Result<(), BoxError> {
     }
 
     let channel = Cluster::builder()
-        .timeout(Duration::from_secs(1))
+        .deadline(Duration::from_secs(1))
         .failover(Failover::http().repeat_methods(["grpc.health.v1.Health/Check"]))
         .grpc(Transport::addresses(addresses))?;
     let mut client = HealthClient::new(channel.clone());

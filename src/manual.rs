@@ -6,6 +6,9 @@ pub mod balancing {}
 #[doc = include_str!("../docs/configuration.md")]
 pub mod configuration {}
 
+#[doc = include_str!("../docs/connections.md")]
+pub mod connections {}
+
 #[doc = include_str!("../docs/faults.md")]
 pub mod faults {}
 

@@ -23,8 +23,9 @@ use crate::sync::Lock;
 use crate::transport::connector::BoxIo;
 use crate::transport::dial::Dialer;
 
-/// Large frames cost fewer reads and wake-ups. h2 holds one whole before it gives out any of it.
-const MAX_FRAME: u32 = 1 << 20;
+/// Large frames cost fewer reads and wake-ups, up to about this size. h2 holds one whole before it
+/// gives out any of it.
+const MAX_FRAME: u32 = 256 << 10;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Greeted {

@@ -16,7 +16,8 @@ use crate::transport::connector::BoxIo;
 
 /// The type of the frame that an HTTP/2 server must begin with, and where in its header that is.
 const SETTINGS_FRAME: (usize, u8) = (3, 4);
-const MAX_GATHERED: usize = 256 << 10;
+/// It fits one of the kernel's 64 KiB segments, and stays in the cache. More measured slower.
+const MAX_GATHERED: usize = 60 << 10;
 /// A write of this size is worth its system call.
 const WORTH_A_WRITE: usize = 4096;
 
