@@ -19,6 +19,7 @@ use crate::discovery::{
 use crate::error::{ConfigError, ensure, ensure_span};
 use crate::health::Classifier;
 use crate::policy::{CallPolicy, Layers, Rules, call_setters, rule_setters};
+use crate::provider::connection::{ConnectionSettings, NEEDS_TRANSPORT};
 use crate::provider::{Description, DownReason, FleetContext, Metering, ProviderService};
 use crate::random::Random;
 use crate::report::{CallReport, Outcome};
@@ -40,6 +41,8 @@ struct Settings<S: ProviderService<Req>, Req> {
     clock: Clock,
     seed: Option<u64>,
     first_list_wait: Duration,
+    /// From a file, until a transport takes it.
+    connection: Option<Arc<ConnectionSettings>>,
 }
 
 impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
@@ -58,6 +61,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
             clock: Clock::default(),
             seed: None,
             first_list_wait: Duration::ZERO,
+            connection: None,
         };
         Self {
             settings,
@@ -74,6 +78,11 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
 
     pub(crate) fn layers(&mut self) -> &mut Layers<Req> {
         &mut self.settings.layers
+    }
+
+    #[cfg(any(feature = "config", feature = "http"))]
+    pub(crate) fn connection(&mut self) -> &mut Option<Arc<ConnectionSettings>> {
+        &mut self.settings.connection
     }
 
     fn rules(&mut self) -> &mut Rules<Req> {
@@ -267,6 +276,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
             "a cluster can have at most {} checks",
             DownReason::MAX_CHECKS
         );
+        ensure!(settings.connection.is_none(), "{NEEDS_TRANSPORT}");
         for check in &settings.checks {
             ensure_span("the interval of checks", check.every)?;
         }

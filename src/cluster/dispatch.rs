@@ -1,5 +1,7 @@
 //! One try at placing a call: route, pick, check readiness, take the tokens, call.
 
+use std::time::Duration;
+
 use super::hooks::Attempt;
 use super::search::search;
 use super::state::{Blocked, CallState, ClusterState, Sent};
@@ -20,7 +22,9 @@ pub(super) const WHOLE_CLUSTER: u64 = 0;
 /// Added to a provider's id, for its readiness.
 pub(super) const READINESS: u64 = 1 << 62;
 /// A nested call that finds a provider's lock held tries again after this long.
-const LOCK_RETRY: std::time::Duration = std::time::Duration::from_millis(1);
+const LOCK_RETRY: Duration = Duration::from_millis(1);
+/// Far longer than limiters take to hand their counts over. The new snapshot ends the wait.
+const HAND_OVER: Duration = Duration::from_secs(5);
 
 /// Finds a provider for a call, or says what it must wait for. The reservation does not borrow the
 /// request, which can then be moved into it.
@@ -218,10 +222,19 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
                 return Err(blocked);
             }
         }
+        if taken > 0 && self.snapshot.is_handed_over() {
+            let blocked = Blocked {
+                until: cx.now + HAND_OVER,
+                patience: Patience::Answer,
+                ..Blocked::on(Resource::of(WHOLE_CLUSTER), Error::Busy)
+            };
+            self.refund(index, cx, taken, &blocked);
+            return Err(blocked);
+        }
         Ok(())
     }
 
-    /// Gives back the tokens of the first `taken` limits, after the next one denied the call.
+    /// Gives back the tokens of the first `taken` limits, for a call that cannot go after all.
     #[cold]
     fn refund(&self, index: usize, cx: &AdmitContext<'_>, mut taken: usize, blocked: &Blocked) {
         let may_have_misled = taken > 0 || blocked.patience == Patience::Answer;

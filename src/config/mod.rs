@@ -45,6 +45,7 @@ pub use self::value::{Rate, Span};
 use crate::error::{ConfigError, ensure};
 use crate::key::KeyFn;
 use crate::policy::{Failover, Layers, Policy, Rules};
+use crate::provider::connection::ConnectionSettings;
 use crate::provider::{Description, split_address};
 use crate::route::Invocation;
 use crate::tagged::Tagged;
@@ -109,14 +110,17 @@ impl Config {
 
     /// Lays each provider's own connection settings over the section's.
     fn connected(&self) -> impl Fn(Vec<Description>) -> Vec<Description> + use<> {
-        let section = self.connection.as_ref().map(|all| Arc::new(all.settings()));
-        move |mut providers| {
-            for (provider, section) in providers.iter_mut().zip(section.iter().cycle()) {
-                let own = (provider.connection.as_ref()).map(|own| Arc::new(section.under(own)));
-                provider.connection = Some(own.unwrap_or_else(|| Arc::clone(section)));
-            }
+        let section = self.section();
+        move |providers| {
             providers
+                .into_iter()
+                .map(|own| own.over(section.as_ref()))
+                .collect()
         }
+    }
+
+    fn section(&self) -> Option<Arc<ConnectionSettings>> {
+        self.connection.as_ref().map(|all| Arc::new(all.settings()))
     }
 
     fn connections(&self) -> impl Iterator<Item = &ConnectionConfig> {

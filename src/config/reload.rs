@@ -13,6 +13,7 @@ use crate::cluster::{Builder, Cluster, Handle};
 use crate::discovery::{Connect, follow_resolver};
 use crate::error::{ConfigError, UpdateError};
 use crate::policy::Policy;
+use crate::provider::connection::Section;
 use crate::provider::{Description, ProviderService};
 use crate::route::Invocation;
 use crate::sync::{Lock, Mutex};
@@ -27,8 +28,8 @@ const POLL: Duration = Duration::from_millis(500);
 pub struct Reloader<S: ProviderService<Req>, Req> {
     handle: Handle<S, Req>,
     running: Config,
-    /// Whether the cluster is an HTTP or gRPC client's.
-    has_transport: bool,
+    /// For an HTTP or gRPC client, which gives it to the providers that are inserted.
+    section: Option<Section>,
     reloads: mpsc::Sender<Reload<Req>>,
 }
 
@@ -41,6 +42,11 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
     ///
     /// For retries, call [`failover`](Self::failover) first, to say how a request is copied.
     pub fn configure(mut self, config: &Config) -> Result<Self, ConfigError> {
+        *self.connection() = config.section();
+        self.take_rules(config)
+    }
+
+    fn take_rules(mut self, config: &Config) -> Result<Self, ConfigError> {
         let rules = config.rules()?;
         self.layers().set_source(&rules)?;
         // The builder's own settings may not be whole yet, so only its failover is taken in.
@@ -59,7 +65,7 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
         self.config_with(
             config,
             Arc::new(move |provider| Ok(connect(provider))),
-            false,
+            None,
         )
     }
 
@@ -67,23 +73,24 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Bui
         self,
         config: Config,
         connect: Connect<S>,
-        has_transport: bool,
+        section: Option<Section>,
     ) -> Configured<S, Req, C> {
         let ((reloads, inbox), (first, mut result)) =
-            (mpsc::channel(1), Reload::new(&config, has_transport)?);
+            (mpsc::channel(1), Reload::new(&config, section.is_some())?);
         reloads.try_send(first).ok();
         let source = follow_resolver(ConfigResolver::new(inbox), connect);
         // Building takes in what the resolver has ready, so the result is known by then.
-        let cluster = self.configure(&config)?.build(Vec::new(), Some(source))?;
+        let cluster = self.take_rules(&config)?.build(Vec::new(), Some(source))?;
         if let Ok(Err(UpdateError::Rejected(error))) = result.try_recv() {
             return Err(error);
         }
         let reloader = Reloader {
             handle: cluster.handle(),
             running: config,
-            has_transport,
+            section,
             reloads,
         };
+        reloader.share_section();
         Ok((cluster, reloader))
     }
 }
@@ -96,11 +103,16 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
         }
         #[cfg(feature = "redis")]
         let config = config.connect().await?;
-        let (reload, result) = Reload::new(&config, self.has_transport)?;
+        let (reload, result) = Reload::new(&config, self.section.is_some())?;
         self.reloads.send(reload).await.ok();
         result.await.unwrap_or(Err(UpdateError::Closed))?;
         self.running = config;
+        self.share_section();
         Ok(())
+    }
+
+    fn share_section(&self) {
+        (self.section.iter()).for_each(|shared| *shared.locked() = self.running.section());
     }
 
     #[cfg(feature = "http")]

@@ -13,6 +13,7 @@ use super::connection::ConnectionConfig;
 use crate::discovery::{Resolution, Resolver};
 use crate::error::{ConfigError, UpdateError, ensure};
 use crate::provider::Description;
+use crate::provider::connection::NEEDS_TRANSPORT;
 use crate::route::Invocation;
 
 /// A DNS name and its connection settings, if there is one, and its answers.
@@ -36,7 +37,7 @@ impl<Req: Invocation + 'static> Reload<Req> {
     ) -> Result<(Self, oneshot::Receiver<Result<(), UpdateError>>), ConfigError> {
         ensure!(
             has_transport || config.connections().next().is_none(),
-            "`connection` applies only to the HTTP and gRPC clients"
+            "{NEEDS_TRANSPORT}"
         );
         let providers = config.providers();
         let (resolution, lookups) = match config.dns() {

@@ -3,6 +3,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use arc_swap::{ArcSwap, Guard};
 
@@ -65,6 +67,9 @@ pub(crate) struct Snapshot<S, Req> {
     pub(crate) strategies: Vec<Arc<dyn LoadBalance<Req>>>,
     /// By the groups of the policy's `limit_all`.
     pub(crate) limiters: Vec<LimiterSet>,
+    /// Set before the limiters hand their counts to a later snapshot's, after which a permit from
+    /// them might not be counted. Snapshots that have the same limiters share it.
+    pub(super) is_handed_over: Arc<AtomicBool>,
     indexes: HashMap<u64, u32>,
     /// Whether anything reads how long calls take.
     pub(crate) is_timed: bool,
@@ -100,6 +105,7 @@ impl<S, Req> Snapshot<S, Req> {
             members,
             policy,
             limiters: Vec::new(),
+            is_handed_over: Arc::default(),
             is_closed: false,
         }
     }
@@ -107,6 +113,25 @@ impl<S, Req> Snapshot<S, Req> {
     #[inline]
     pub(crate) fn has_cluster_limits(&self) -> bool {
         !matches!(&self.limiters[..], [only] if only.is_empty())
+    }
+
+    #[inline]
+    pub(crate) fn is_handed_over(&self) -> bool {
+        self.is_handed_over.load(SeqCst)
+    }
+
+    /// Makes way for `new`, unless that has the same limits.
+    pub(super) fn hand_over(&self, new: &mut Self) {
+        let has_same_quota = |provider: &Provider| {
+            let was = self
+                .index_of(provider.id)
+                .map(|at| &self.fleet[at as usize]);
+            was.is_none_or(|was| was.description.quota == provider.description.quota)
+        };
+        match Arc::ptr_eq(&self.policy, &new.policy) && new.fleet.iter().all(has_same_quota) {
+            true => new.is_handed_over = Arc::clone(&self.is_handed_over),
+            false => self.is_handed_over.store(true, SeqCst),
+        }
     }
 
     /// Where in the fleet the provider with this id is.

@@ -299,7 +299,8 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Reconciler<S, Req> 
             event!(WARN, "a setting is overridden", setting = note);
         }
         new.is_timed |= context.metering.is_on();
-        // Last, so that calls spend as little as can be of a limiter that is being replaced.
+        // Last, because calls that need a permit wait from here until the store.
+        old.hand_over(&mut new);
         migrate_limiters(&mut new, &old, &context);
         let grace = || Box::pin(sleep(new.policy.keep_last_list));
         self.grace = (prepared.is_in_grace).then(|| self.grace.take().unwrap_or_else(grace));

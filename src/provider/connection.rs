@@ -7,7 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{ConfigError, ensure, ensure_span};
+use crate::sync::Mutex;
 use crate::tagged::Tagged;
+
+pub(crate) const NEEDS_TRANSPORT: &str = "`connection` applies only to the HTTP and gRPC clients";
 
 /// A value whose type only the transport knows.
 pub(crate) type Opaque = Tagged<dyn Any + Send + Sync>;
@@ -138,3 +141,6 @@ impl ConnectionSettings {
         Ok(())
     }
 }
+
+/// The settings that a file gives for all providers, as they now stand.
+pub(crate) type Section = Arc<Mutex<Option<Arc<ConnectionSettings>>>>;

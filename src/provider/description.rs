@@ -170,6 +170,16 @@ impl Description {
         }
     }
 
+    /// This with its own connection settings laid over `lower`.
+    #[cfg(any(feature = "config", feature = "http"))]
+    pub(crate) fn over(mut self, lower: Option<&Arc<ConnectionSettings>>) -> Self {
+        self.connection = match (lower, self.connection) {
+            (Some(lower), Some(own)) => Some(Arc::new(lower.under(&own))),
+            (lower, own) => own.or(lower.cloned()),
+        };
+        self
+    }
+
     /// Whether a service that was made for this can serve as `other`.
     pub(crate) fn connects_like(&self, other: &Self) -> bool {
         (&self.server_name, self.fallback) == (&other.server_name, other.fallback)

@@ -48,7 +48,7 @@ pub(crate) enum Patience {
     None,
     /// Up to its `max_wait`.
     MaxWait,
-    /// For a remote store's answer, which is due by `until`, even if `max_wait` is zero.
+    /// For a remote store's answer or a change of limits, which is due by `until`, even if `max_wait` is zero.
     Answer,
 }
 

@@ -24,8 +24,10 @@ use crate::cluster::{
 use crate::discovery::{Connect, Edit, Update};
 use crate::error::{ConfigError, Error, TransportError, UpdateError};
 use crate::policy::Failover;
+use crate::provider::connection::Section;
 use crate::provider::{Description, InFlight};
 use crate::report::Outcome;
+use crate::sync::Lock;
 
 /// How long a client's first calls wait for discovery's first answer, as they do for a connection.
 const FIRST_LIST_WAIT: Duration = Duration::from_secs(5);
@@ -56,6 +58,7 @@ type Reply = Result<Response<ResponseBody>, Error<TransportError>>;
 pub struct HttpClient {
     cluster: Cluster<Connection, Request, Streaming>,
     connect: Connect<Connection>,
+    section: Section,
     #[cfg(feature = "config")]
     watch: Option<Arc<crate::config::Watch>>,
 }
@@ -116,7 +119,7 @@ impl HttpClient {
     /// Adds a provider by its address. One that is there keeps its connections, unless its address
     /// or connection settings have changed.
     pub async fn insert(&self, provider: impl Into<Description>) -> Result<(), UpdateError> {
-        let edit = Edit::Ensure(provider.into(), Arc::clone(&self.connect));
+        let edit = Edit::Ensure(self.describe(provider), Arc::clone(&self.connect));
         self.handle().apply(Update::new().edit(edit)).await
     }
 
@@ -126,9 +129,17 @@ impl HttpClient {
         &self,
         providers: impl IntoIterator<Item = D>,
     ) -> Result<(), UpdateError> {
-        let providers = providers.into_iter().map(Into::into).collect();
+        let providers = providers
+            .into_iter()
+            .map(|own| self.describe(own))
+            .collect();
         let edits = Edit::reconcile(providers, &self.connect).into_iter();
         (self.handle().apply(edits.fold(Update::new(), Update::edit))).await
+    }
+
+    /// A provider that is added by hand connects as those of the client's file do.
+    fn describe(&self, provider: impl Into<Description>) -> Description {
+        provider.into().over(self.section.locked().as_ref())
     }
 
     /// Makes every other change while calls run.
@@ -189,12 +200,13 @@ impl Builder<Connection, Request> {
         if self.call_policy().failover.is_none() {
             self = self.failover(Failover::http());
         }
+        let of_file = self.connection().take().unwrap_or_default();
         let builder = self
             .edit_attempt(|request, attempt| request.body_mut().terms = attempt.into())
             .upload_of(ConnectionFuture::upload)
             .completion(Streaming);
-        let factory = Factory::new(transport.settings, is_grpc)?;
-        let connect = factory.connect(Author::User);
+        let factory = Factory::new(transport.settings.under(&of_file), is_grpc)?;
+        let (connect, section) = (factory.connect(Author::User), Section::default());
         #[cfg(feature = "config")]
         let mut watch = None;
         let cluster = match transport.providers {
@@ -206,8 +218,11 @@ impl Builder<Connection, Request> {
             #[cfg(feature = "config")]
             Providers::Config(config) => {
                 let builder = builder.first_list_wait(FIRST_LIST_WAIT);
-                let (cluster, reloader) =
-                    builder.config_with(*config, Arc::clone(&connect), true)?;
+                let (cluster, reloader) = builder.config_with(
+                    *config,
+                    Arc::clone(&connect),
+                    Some(Arc::clone(&section)),
+                )?;
                 if reloader.has_file() {
                     watch = Some(Arc::new(reloader.watch()?));
                 }
@@ -217,6 +232,7 @@ impl Builder<Connection, Request> {
         Ok(HttpClient {
             cluster,
             connect,
+            section,
             #[cfg(feature = "config")]
             watch,
         })

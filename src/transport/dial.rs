@@ -10,14 +10,9 @@ use tower::BoxError;
 use super::connector::{AnyConnector, BoxIo, TcpConnector};
 use super::destination::Destination;
 use super::origin::Origin;
-#[cfg(feature = "tls")]
 use super::tls::Tls;
 use crate::error::ConfigError;
 use crate::provider::connection::{ConnectionSettings, Protocol};
-
-/// Without the feature there is never one.
-#[cfg(not(feature = "tls"))]
-pub(super) type Tls = std::convert::Infallible;
 
 /// One provider's settings, with the defaults filled in.
 pub(super) struct Dialer {

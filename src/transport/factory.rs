@@ -8,24 +8,17 @@ use super::check::validate_check;
 use super::connection::Connection;
 use super::destination::Destination;
 use super::dial::Dialer;
-#[cfg(not(feature = "tls"))]
-use super::dial::Tls;
 use super::origin::parse_name;
-#[cfg(feature = "tls")]
-use super::tls::Tls;
+use super::tls::TlsCache;
 use crate::discovery::Connect;
 use crate::error::{ConfigError, ensure};
 use crate::provider::Description;
 use crate::provider::connection::{ConnectionSettings, Protocol, Security};
-use crate::sync::{Lock, Mutex};
-
-/// Reading the system's authorities takes milliseconds, so providers share the latest results.
-const CACHED_TLS: usize = 8;
 
 pub(super) struct Factory {
     defaults: ConnectionSettings,
     is_grpc: bool,
-    tls: Mutex<Vec<(Security, Tls)>>,
+    tls: TlsCache,
 }
 
 /// Who gave a provider's address.
@@ -42,7 +35,7 @@ impl Factory {
         defaults: ConnectionSettings,
         is_grpc: bool,
     ) -> Result<Arc<Self>, ConfigError> {
-        let tls = Mutex::default();
+        let tls = TlsCache::default();
         let this = Self {
             defaults,
             is_grpc,
@@ -107,44 +100,11 @@ impl Factory {
             }
             (_, security) => security,
         };
-        let tls = security.map(|security| self.tls(security)).transpose()?;
+        let tls = security
+            .map(|security| self.tls.get(security))
+            .transpose()?;
         let dialer = Dialer::new(destination, &settings, tls)?;
         let switch = provider.switch.get_or_insert_default().clone();
         Ok(Connection::new(dialer, switch, settings))
     }
-
-    fn tls(&self, security: Security) -> Result<Tls, ConfigError> {
-        let mut cache = self.tls.locked();
-        if let Some((_, tls)) = cache.iter().find(|(known, _)| *known == security) {
-            return Ok(Tls::clone(tls));
-        }
-        let tls = make_tls(&security)?;
-        cache.insert(0, (security, Tls::clone(&tls)));
-        cache.truncate(CACHED_TLS);
-        Ok(tls)
-    }
-}
-
-#[cfg(feature = "tls")]
-fn make_tls(security: &Security) -> Result<Tls, ConfigError> {
-    match security {
-        Security::Custom(own) => own.downcast_ref().cloned().map_or_else(Tls::new, Ok),
-        Security::Tls {
-            authorities,
-            identity,
-        } => {
-            let tls = (authorities.as_ref())
-                .map_or_else(Tls::new, |pem| Tls::trusting(pem.as_bytes()))?;
-            match identity {
-                Some([chain, key]) => tls.client_certificate_files(chain, key),
-                None => Ok(tls),
-            }
-        }
-        Security::PlainText => Tls::new(),
-    }
-}
-
-#[cfg(not(feature = "tls"))]
-fn make_tls(_: &Security) -> Result<Tls, ConfigError> {
-    Err(ConfigError::new("TLS needs the `tls` feature"))
 }

@@ -22,7 +22,7 @@ mod request;
 mod response;
 mod server;
 mod settings;
-#[cfg(feature = "tls")]
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 mod tls;
 
 pub use self::body::{RequestBody, ResponseBody};

@@ -30,6 +30,8 @@ pub(super) struct Origin {
     pub(super) authority: Authority,
     host: HeaderValue,
     base_path: Arc<str>,
+    /// Whether it has a URL of its own, for which no caller's `Host` can be meant.
+    is_own_site: bool,
     headers: HeaderMap,
 }
 
@@ -57,6 +59,8 @@ impl Origin {
             host: authority.as_str().parse().map_err(ConfigError::new)?,
             authority,
             base_path: Arc::clone(&to.base_path),
+            is_own_site: !to.base_path.is_empty()
+                || (to.scheme.is_some() && to.provider().address.is_some()),
             headers,
         })
     }
@@ -81,6 +85,11 @@ impl Origin {
             parts.path_and_query = Some(target.try_into().map_err(|_| "the path is too long")?);
             parts.scheme = parts.authority.as_ref().map(|_| self.scheme.clone());
             *request.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
+        }
+        if self.is_own_site {
+            request.headers_mut().remove(HOST);
+            let path = request.uri().path_and_query().cloned();
+            *request.uri_mut() = path.map(Uri::from).unwrap_or_default();
         }
         for (name, value) in &self.headers {
             let inserted = request.headers_mut().try_insert(name, value.clone());

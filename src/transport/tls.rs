@@ -17,7 +17,7 @@ use tower::BoxError;
 
 use super::connector::BoxIo;
 use crate::error::{ConfigError, ConfigErrorKind, ensure};
-use crate::provider::connection::Protocol;
+use crate::provider::connection::{Protocol, Security};
 use crate::sync::{Lock, Mutex};
 use crate::trace::event;
 
@@ -108,6 +108,39 @@ impl Tls {
 impl PartialEq for Tls {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Reading the system's authorities takes milliseconds, so providers share the latest results.
+#[derive(Default)]
+pub(super) struct TlsCache(Mutex<Vec<(Security, Tls)>>);
+
+impl TlsCache {
+    const SIZE: usize = 8;
+
+    pub(super) fn get(&self, security: Security) -> Result<Tls, ConfigError> {
+        let mut cache = self.0.locked();
+        if let Some((_, tls)) = cache.iter().find(|(known, _)| *known == security) {
+            return Ok(tls.clone());
+        }
+        let tls = match &security {
+            Security::Tls {
+                authorities,
+                identity,
+            } => {
+                let trusting = |pem: &str| Tls::trusting(pem.as_bytes());
+                let tls = authorities.as_deref().map_or_else(Tls::new, trusting)?;
+                match identity {
+                    Some([chain, key]) => tls.client_certificate_files(chain, key)?,
+                    None => tls,
+                }
+            }
+            Security::Custom(own) => own.downcast_ref().cloned().map_or_else(Tls::new, Ok)?,
+            Security::PlainText => return Err(ConfigError::new("TLS is turned off")),
+        };
+        cache.insert(0, (security, tls.clone()));
+        cache.truncate(Self::SIZE);
+        Ok(tls)
     }
 }
 

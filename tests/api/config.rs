@@ -446,6 +446,7 @@ async fn a_dubbo_url_gives_weight_tag_and_warm_up() {
 fn the_manuals_samples_are_valid() {
     for page in [
         include_str!("../../docs/configuration.md"),
+        include_str!("../../docs/connections.md"),
         include_str!("../../docs/from-dubbo.md"),
     ] {
         let samples: Vec<_> = page

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use futures_util::future::try_join_all;
 use tower::ServiceExt;
-use tower_cluster::Time;
 use tower_cluster::limit::custom::{Ask, Limiter};
 use tower_cluster::limit::{
     AnyQuota, Concurrency, LeakyBucket, Quota, SlidingWindow, TokenBucket, WarmUp,
 };
+use tower_cluster::{Error, Time, Update};
 
 use crate::rig::*;
 
@@ -156,4 +156,40 @@ fn racing_threads_get_exactly_the_limit() {
         });
         assert_eq!(granted.into_inner(), limit, "{quota:?}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn a_limit_that_changes_its_algorithm_under_load_grants_nothing_twice() {
+    const PERMITS: u32 = 100_000;
+    let (fleet, year) = (nodes::<2>(), secs(365 * 86_400));
+    let quotas = [
+        AnyQuota::new(SlidingWindow::new(PERMITS, year)),
+        AnyQuota::new(TokenBucket::new(PERMITS, year)),
+    ];
+    let builder = Cluster::builder()
+        .limit_all(quotas[0].clone())
+        .max_wait(ms(0));
+    let cluster = builder.list(entries(&fleet)).unwrap();
+    let until_spent = async |cluster: Cluster| {
+        for granted in 0.. {
+            match cluster.send(keyed(0)).await {
+                Ok(_) => tokio::task::consume_budget().await,
+                Err(Error::Limited { .. }) => return granted,
+                Err(error) => panic!("{error}"),
+            }
+        }
+        0
+    };
+    let callers = tokio::spawn(try_join_all(
+        (0..3).map(|_| tokio::spawn(until_spent(cluster.clone()))),
+    ));
+    for quota in quotas.iter().cycle().take_while(|_| !callers.is_finished()) {
+        cluster
+            .handle()
+            .apply(Update::new().limit_all(quota.clone()))
+            .await
+            .unwrap();
+    }
+    let granted: u32 = callers.await.unwrap().unwrap().into_iter().sum();
+    assert!((PERMITS * 9 / 10..=PERMITS).contains(&granted), "{granted}");
 }

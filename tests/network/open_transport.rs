@@ -71,7 +71,8 @@ async fn providers_on_one_host_have_their_own_paths_headers_layers_and_quotas() 
         let send = async || {
             fetch(
                 &client,
-                Request::get("/x?y")
+                Request::get("http://gateway/x?y")
+                    .header("host", "gateway")
                     .header("authorization", "caller")
                     .body(text(""))?,
             )
@@ -423,4 +424,22 @@ async fn fail_back_delivers_a_post_once_its_server_is_there() {
     assert_eq!(received.recv().await.unwrap(), "news");
     tokio::time::sleep(secs(60)).await;
     assert_eq!((server.requests(), notifier.queued()), (1, 0));
+}
+
+#[tokio::test]
+async fn a_files_connection_section_reaches_providers_that_it_does_not_list() {
+    let server = Server::new(describe).await;
+    let text = format!(
+        "providers = ['{}']\nconnection = {{ server_name = 'api', headers.x-key = 'k' }}",
+        free_address()
+    );
+    let config = Config::parse(&text, Format::Toml).unwrap();
+    let configured = Cluster::builder()
+        .configure(&config)
+        .unwrap()
+        .http(to(&[&server]));
+    assert_eq!(get(&configured.unwrap()).await.unwrap(), "api / x-key=k");
+    let client = Cluster::builder().http(Transport::config(config)).unwrap();
+    client.insert(server.address).await.unwrap();
+    assert_eq!(get(&client).await.unwrap(), "api / x-key=k");
 }

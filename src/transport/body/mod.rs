@@ -9,5 +9,7 @@ mod timers;
 pub use self::request::RequestBody;
 pub(super) use self::request::Terms;
 pub use self::response::ResponseBody;
-pub(super) use self::source::{UploadError, blame};
+#[cfg(feature = "grpc")]
+pub(super) use self::source::UploadError;
+pub(super) use self::source::blame;
 pub(super) use self::timers::Timers;

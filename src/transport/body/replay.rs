@@ -138,7 +138,8 @@ impl Replay {
         let is_alone = Arc::strong_count(&self.buffer) == 1;
         let mut buffer = is_alone.then(|| self.buffer.locked())?;
         let empty = || Source::new(Default::default());
-        (self.frames == buffer.frames && !buffer.ended).then(|| std::mem::replace(&mut buffer.source, empty()))
+        (self.frames == buffer.frames && !buffer.ended)
+            .then(|| std::mem::replace(&mut buffer.source, empty()))
     }
 
     pub(super) fn poll_frame(&mut self, cx: &mut Context<'_>) -> NextFrame {

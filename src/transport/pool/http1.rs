@@ -28,7 +28,7 @@ use crate::transport::dial::Dialer;
 /// How long a connection that only tested the provider waits for a call. It may hold a whole worker.
 const UNUSED_LIFE: Duration = Duration::from_millis(100);
 /// How long a server's idle timeout is remembered. What looked like one may have been a reload.
-const LEARNED_FOR: Duration = Duration::from_secs(600);
+const LEARNED_FOR: Duration = Duration::from_secs(60);
 
 type Sender = SendRequest<RequestBody>;
 

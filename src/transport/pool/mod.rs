@@ -150,6 +150,7 @@ impl Pool {
                     (Some(room), _) => Ok(room),
                     (_, Some(cause)) => Err(self.error(&**cause, Outcome::NeverSent)),
                     _ if state.is_closed => Err(give_back("its connections were replaced")),
+                    _ if state.is_full() => Err(give_back("its connections are full")),
                     _ if state.http2.failed_probes != failed_probes => {
                         Err(give_back("its connection has gone silent"))
                     }
@@ -187,17 +188,17 @@ impl Pool {
             return;
         }
         let (cause, is_connecting) = (state.down_cause(), state.is_connecting());
-        if state.published.0 != cause {
+        let is_known = cause.is_some() || state.protocol.is_some();
+        if is_known && state.published.0.replace(cause.clone()).as_ref() != Some(&cause) {
             match &cause {
                 Some(cause) => self.switch.down(cause),
                 None => self.switch.up(),
             }
         }
-        if state.published.1 != is_connecting {
+        if std::mem::replace(&mut state.published.1, is_connecting) != is_connecting {
             let within = self.dialer.connect_timeout + DIAL_SLACK;
             self.switch.connecting(within * is_connecting.into());
         }
-        state.published = (cause, is_connecting);
         if state.needs_dialing() {
             self.redial.notify_one();
         }

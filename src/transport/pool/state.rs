@@ -32,7 +32,7 @@ pub(super) struct State {
     pub(super) failed_checks: BTreeMap<usize, String>,
     pub(super) is_closed: bool,
     /// What the switch was last told: why it is down, and whether it is connecting.
-    pub(super) published: (Option<Arc<str>>, bool),
+    pub(super) published: (Option<Option<Arc<str>>>, bool),
     /// Failures to connect since the provider last worked.
     pub(super) failures: u32,
     unused_in_a_row: u32,
@@ -182,7 +182,8 @@ impl State {
     }
 
     pub(super) fn register(&mut self, waker: &Waker) {
-        if !self.waiters.iter().any(|known| known.will_wake(waker)) {
+        // Looking further back would make a burst of waiters quadratic.
+        if !(self.waiters.iter().rev().take(32)).any(|known| known.will_wake(waker)) {
             self.waiters.push(waker.clone());
         }
     }
