@@ -96,6 +96,15 @@ impl FaultsConfig {
         }
     }
 
+    /// The patterns of `repeatable`, as written.
+    pub(super) fn methods(&self) -> impl Iterator<Item = &str> {
+        let methods = match &self.repeatable {
+            Some(PlainOr::Full(methods)) => &methods[..],
+            _ => &[],
+        };
+        methods.iter().map(|method| &*method.0)
+    }
+
     /// This, with the half of its budget that it leaves out taken from `defaults`.
     pub(super) fn with_budget_of(&self, defaults: &Self) -> Self {
         let mut whole = self.clone();

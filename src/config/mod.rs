@@ -31,15 +31,15 @@ use self::connection::ConnectionConfig;
 pub use self::dubbo::{DubboConditions, DubboTags};
 use self::faults::FaultsConfig;
 use self::limits::LimitsConfig;
-use self::overrides::OverrideList;
+use self::overrides::{Override, OverrideList};
 use self::providers::{ProviderList, ensure_port};
 use self::quota::{Context, Limit, QuotaConfig};
 use self::redis::RedisConfig;
 pub use self::reload::{Reloader, Watch};
 use self::routes::RoutesConfig;
 pub use self::sentinel::SentinelRules;
-use self::text::Files;
 pub use self::text::Format;
+use self::text::{Files, Source, parse_file};
 use self::value::{AnyCall, KeySource};
 pub use self::value::{Rate, Span};
 use crate::error::{ConfigError, ensure};
@@ -83,6 +83,8 @@ pub struct Config {
     context: Context,
     #[serde(skip)]
     files: Files,
+    #[serde(skip)]
+    source: Source,
 }
 
 impl Config {
@@ -93,7 +95,12 @@ impl Config {
 
     /// Reads text. Rule files that it refers to are relative to the working directory.
     pub fn parse(text: &str, format: Format) -> Result<Self, ConfigError> {
-        format.parse::<Self>(text)?.resolve(Path::new(""))
+        let source = Source::new(None, text);
+        Self {
+            source,
+            ..format.parse(text)?
+        }
+        .resolve(Path::new(""))
     }
 
     /// Reads the rule files that a deserialized configuration refers to, relative to `folder`, and
@@ -142,7 +149,9 @@ impl Config {
     }
 
     fn load_with(path: &Path, files: &mut Files) -> Result<Self, ConfigError> {
-        let config: Self = files.load(path, None)?;
+        let text = files.read(path)?;
+        let mut config: Self = parse_file(path, &text, None)?;
+        config.source = Source::new(Some(path), &text);
         let folder = path.parent().map(PathBuf::from).unwrap_or_default();
         config
             .resolve_with(&folder, files)
@@ -194,6 +203,11 @@ impl Config {
             !self.connections().any(ConnectionConfig::is_unresolved),
             "the configuration refers to files or variables, so call `Config::resolve` first"
         );
+        // Only the request's type knows what it can match, so the parser could not judge these.
+        let overridden = self.overrides.0.iter().flat_map(Override::methods);
+        for pattern in overridden.chain(self.faults.methods()) {
+            Req::validate_pattern(pattern).map_err(|error| self.source.locate(error, pattern))?;
+        }
         Ok(self.rules_as_connected())
     }
 

@@ -74,6 +74,11 @@ impl Override {
         )
     }
 
+    /// Every method pattern in it, as written.
+    pub(super) fn methods(&self) -> impl Iterator<Item = &str> {
+        (self.methods.iter().map(|method| &*method.0)).chain(self.faults.methods())
+    }
+
     pub(super) fn add_to<Req: Invocation + 'static>(
         &self,
         rules: &mut Rules<Req>,

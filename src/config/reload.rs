@@ -154,7 +154,8 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
             if seen == tried || seen != earlier {
                 continue;
             }
-            let (name, path, mut files) = (path.display(), path.clone(), Files::default());
+            let (name, path, mut files) =
+                (path.display().to_string(), path.clone(), Files::default());
             let loaded;
             (loaded, tried) = spawn_blocking(move || (Config::load_with(&path, &mut files), files))
                 .await
@@ -167,8 +168,10 @@ impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static> Reload
             };
             let result = match result {
                 Ok(()) => Ok(()),
-                Err(UpdateError::Rejected(error)) if is_valid => Err(error.within(name)),
-                Err(UpdateError::Rejected(error)) => Err(error),
+                Err(UpdateError::Rejected(error)) if error.to_string().starts_with(&name) => {
+                    Err(error)
+                }
+                Err(UpdateError::Rejected(error)) => Err(error.within(name)),
                 Err(UpdateError::Closed) => return None,
             };
             // What keeps a valid file out, such as its Redis being down, may pass.

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
@@ -130,9 +131,7 @@ impl Files {
         path: &Path,
         format: Option<Format>,
     ) -> Result<T, ConfigError> {
-        let text = self.read(path)?;
-        let parse = || format.map_or_else(|| Format::of(path), Ok)?.parse(&text);
-        parse().map_err(|error| error.within(path.display()))
+        parse_file(path, &self.read(path)?, format)
     }
 
     pub(super) fn read(&mut self, path: &Path) -> Result<String, ConfigError> {
@@ -155,6 +154,48 @@ impl Files {
 
     pub(super) fn first(&self) -> Option<&Path> {
         self.0.first().map(|(path, _)| path.as_path())
+    }
+}
+
+pub(super) fn parse_file<T: DeserializeOwned>(
+    path: &Path,
+    text: &str,
+    format: Option<Format>,
+) -> Result<T, ConfigError> {
+    let parse = || format.map_or_else(|| Format::of(path), Ok)?.parse(text);
+    parse().map_err(|error| error.within(path.display()))
+}
+
+/// A configuration's own text, for the line of an error that is found after parsing.
+#[derive(Clone, Default)]
+pub(super) struct Source {
+    path: Option<PathBuf>,
+    text: Arc<str>,
+}
+
+impl Source {
+    pub(super) fn new(path: Option<&Path>, text: &str) -> Self {
+        let (path, text) = (path.map(PathBuf::from), text.into());
+        Self { path, text }
+    }
+
+    /// Adds the file, and the first line that has `value` as a whole item of a list.
+    pub(super) fn locate(&self, mut error: ConfigError, value: &str) -> ConfigError {
+        let is_item = |item: &str| item.trim_matches([' ', '\t', '-', '"', '\'']) == value;
+        let has_value = |line: &str| {
+            !line.trim_start().starts_with('#') && line.split(['[', ',', ']']).any(is_item)
+        };
+        if let Some(index) = self.text.lines().position(has_value) {
+            error = error.within(format_args!("line {}", index + 1));
+        }
+        (self.path.iter()).fold(error, |error, path| error.within(path.display()))
+    }
+}
+
+/// Where settings were written is no part of what they are.
+impl PartialEq for Source {
+    fn eq(&self, _: &Self) -> bool {
+        true
     }
 }
 

@@ -4,6 +4,7 @@ use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tower_cluster::config::Config;
 use tower_cluster::transport::{Tls, Transport};
 use tower_cluster::{Cluster, Error, Outcome};
 
@@ -198,4 +199,31 @@ async fn a_check_path_needs_no_leading_slash() {
         .unwrap();
     eventually("it is checked", async || server.requests() > 0).await;
     assert_eq!(paths.recv().unwrap(), "/healthz");
+}
+
+#[tokio::test]
+async fn a_pattern_that_no_http_request_can_match_is_reported_with_its_file_and_line() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in [
+        (
+            "a.toml",
+            "providers = ['127.0.0.1:1']\n[[overrides]] # shop.Cart\nmethods = ['shop.Cart/Get', 'shop.Cart']",
+        ),
+        (
+            "a.yaml",
+            "providers: ['127.0.0.1:1']\nfaults:\n  repeatable: [Get, shop.Cart]",
+        ),
+    ] {
+        let path = folder.path().join(name);
+        std::fs::write(&path, text).unwrap();
+        let error = Cluster::builder()
+            .http(Transport::config(Config::load(&path).unwrap()))
+            .unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains(&format!("{name}: line 3: the method pattern")),
+            "{error}"
+        );
+    }
 }
