@@ -132,6 +132,10 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
             (_, Error::NoProvider { cause }) => Error::NoProvider {
                 cause: cluster.snapshot.why_no_provider().or(cause),
             },
+            // A waiter that was never tried may not have learned that its providers are down.
+            (None, Error::Busy) if cluster.snapshot.is_all_down() => Error::NoProvider {
+                cause: cluster.snapshot.why_no_provider(),
+            },
             (_, error) => error,
         };
         cluster.context.metering.refused(error.label());

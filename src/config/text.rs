@@ -87,13 +87,22 @@ impl Format {
     }
 }
 
-/// Drops the text from serde's `invalid type: string "…", expected …`, since it may be a secret.
+/// Drops the value from serde's `invalid type: string "…", expected …`, and from the same for a
+/// number where text was expected, since it may be a secret.
 fn without_value(message: &str) -> String {
-    let parts = message.split_once("invalid type: string \"");
-    match parts.and_then(|(start, rest)| Some((start, rest.rsplit_once("\", expected")?.1))) {
-        Some((start, expected)) => format!("{start}invalid type: string, expected{expected}"),
-        None => message.to_owned(),
-    }
+    let cut = |(kind, open, close): (&str, char, &str)| {
+        let (start, rest) = message.split_once(&format!("invalid type: {kind} {open}"))?;
+        let (_, end) = rest.rsplit_once(close)?;
+        Some(format!("{start}invalid type: {kind}{}{end}", &close[1..]))
+    };
+    let forms = [
+        ("string", '"', "\", expected"),
+        ("integer", '`', "`, expected a string"),
+    ];
+    forms
+        .into_iter()
+        .find_map(cut)
+        .unwrap_or_else(|| message.to_owned())
 }
 
 /// Adds the nearest known name to serde's "unknown field `x`, expected one of `y`, `z`".

@@ -41,6 +41,11 @@ impl<S, Req> SnapshotCell<S, Req> {
         !std::ptr::eq(snapshot, &**self.load())
     }
 
+    pub(crate) fn is_all_down(&self) -> bool {
+        let fleet = &self.load().fleet;
+        !fleet.is_empty() && fleet.iter().all(|own| own.state.availability.is_down())
+    }
+
     /// What is known of why no provider is up.
     pub(crate) fn why_no_provider(&self) -> Option<String> {
         let cause = |provider: &Provider| {

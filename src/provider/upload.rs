@@ -15,6 +15,7 @@ struct Times {
     waited: Duration,
     waiting_since: Option<Instant>,
     last_progress: Option<Instant>,
+    is_answered: bool,
 }
 
 impl UploadClock {
@@ -27,6 +28,15 @@ impl UploadClock {
         let wait = times.waiting_since.take().map(|since| now - since);
         times.waited += wait.unwrap_or_default();
         times.last_progress = Some(now);
+    }
+
+    /// Notes that the response has ended.
+    pub(crate) fn on_answered(&self) {
+        self.0.locked().is_answered = true;
+    }
+
+    pub(crate) fn is_answered(&self) -> bool {
+        self.0.locked().is_answered
     }
 
     pub(crate) fn waited(&self) -> Duration {

@@ -1,7 +1,9 @@
 //! One provider's active checks. They go through its base path, headers and layers, as calls do.
 
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::Uri;
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
@@ -14,6 +16,7 @@ use crate::random::{Random, below};
 
 /// One lost packet should not take a provider out.
 const TRIES: usize = 2;
+const BODY_WAIT: Duration = Duration::from_millis(20);
 
 pub(super) fn validate_check(check: &Check) -> Result<(), ConfigError> {
     match check {
@@ -37,19 +40,22 @@ pub(super) async fn run_check(
     // The first wait is random, so that a large fleet is not checked all at once.
     let mut wait = Duration::from_micros(below(Random::default().next(), every.as_micros() as u64));
     loop {
-        let mut failure = None;
+        let mut verdict = Ok(());
         for _ in 0..TRIES {
-            // A provider that is only full must not fail its check for want of a stream.
-            let mut spare = provider.pool().is_full().then(|| provider.spare());
-            let asked = timeout(every, ask(spare.as_mut().unwrap_or(&mut provider), &check)).await;
-            failure = asked
-                .unwrap_or_else(|_| Err(format!("no answer within {every:?}")))
-                .err();
-            if failure.is_none() {
+            let asking = AssertUnwindSafe(async {
+                // A provider that is only full must not fail its check for want of a stream.
+                let mut spare = provider.pool().is_full().then(|| provider.spare());
+                ask(spare.as_mut().unwrap_or(&mut provider), &check).await
+            });
+            verdict = match timeout(every, asking.catch_unwind()).await {
+                Ok(verdict) => verdict.unwrap_or_else(|_| Err("a layer panicked".to_owned())),
+                Err(_) => Err(format!("no answer within {every:?}")),
+            };
+            if verdict.is_ok() {
                 break;
             }
         }
-        provider.pool().on_check(number, failure);
+        provider.pool().on_check(number, verdict);
         sleep(std::mem::replace(&mut wait, every)).await;
     }
 }
@@ -69,6 +75,6 @@ async fn ask(provider: &mut Connection, check: &Check) -> Result<(), String> {
         .map_err(|error| error.cause.to_string())?
         .into_parts();
     // Reading it lets an HTTP/1.1 connection be used again.
-    body.drain().await;
+    timeout(BODY_WAIT, body.drain()).await.ok();
     (head.status.is_success().then_some(())).ok_or_else(|| format!("it answered {}", head.status))
 }

@@ -38,6 +38,7 @@ impl Connection {
     pub(super) fn new(dialer: Dialer, switch: DownSwitch, settings: ConnectionSettings) -> Self {
         let mut this = Self::owning(Pool::start(Arc::new(dialer), switch), settings.layers);
         for (number, (check, every)) in settings.checks.into_iter().enumerate() {
+            this.pool.expect_check(number);
             let checker = Self::over(Arc::clone(&this.pool), this.layers.clone());
             let task = tokio::spawn(run_check(checker, number, check, every));
             this.checks.push(AbortOnDrop(task.abort_handle()));
@@ -86,6 +87,9 @@ impl Service<Request> for Connection {
     type Future = ConnectionFuture;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
+        if !self.checks.is_empty() {
+            ready!(self.pool.poll_checked(cx));
+        }
         let provider = &self.pool.dialer.provider;
         match &mut self.layered {
             Some(layered) => layered
@@ -97,7 +101,10 @@ impl Service<Request> for Connection {
 
     fn call(&mut self, mut request: Request) -> ConnectionFuture {
         let (provider, origin) = (&self.pool.dialer.provider, &self.pool.dialer.origin);
-        let (terms, upload) = (request.body().terms, request.body_mut().start_clock());
+        let (terms, upload) = (
+            request.body().terms,
+            request.body_mut().start_clock(provider),
+        );
         let is_grpc = is_native_grpc(request.headers());
         let sending = match (origin.apply(&mut request), &mut self.layered) {
             (Err(cause), _) => Sending::failed(self.pool.error(cause, Outcome::CallerFault)),

@@ -3,11 +3,12 @@
 use futures_util::future::join_all;
 use http::{Request, Response};
 use hyper::body::Incoming;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::{Instant, sleep};
 use tower_cluster::transport::{ConnectionOptions, HttpClient, MemoryConnector, Transport};
 use tower_cluster::{Cluster, Description, Error, ProviderState};
 
-use crate::middlebox::Middlebox;
+use crate::middlebox::{Middlebox, read_frame_head};
 use crate::server::*;
 
 const SETTINGS: u8 = 4;
@@ -197,4 +198,56 @@ async fn a_wait_for_a_handshake_ends_at_the_timeout_or_with_the_cause() {
         );
     }
     assert!(began.elapsed() < secs(7));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_probe_behind_an_upload_ends_the_call_only_if_the_server_is_frozen() {
+    for (stop, survives) in [
+        (Middlebox::black_hole as fn(&Middlebox), true),
+        (Middlebox::freeze, false),
+    ] {
+        let middlebox = Middlebox::default();
+        let (_server, transport) = behind(&middlebox);
+        let client = Cluster::builder().http(transport).unwrap();
+        get(&client).await.unwrap();
+        stop(&middlebox);
+        let call =
+            tokio::spawn(client.send(Request::post("/").body(text(vec![0; 100_000])).unwrap()));
+        sleep(secs(60)).await;
+        assert_eq!(call.is_finished(), !survives);
+        sleep(secs(540)).await;
+        middlebox.thaw();
+        assert_eq!(call.await.unwrap().is_ok(), survives);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_ping_that_follows_a_probes_answer_earns_no_more_probes() {
+    let middlebox = Middlebox::default();
+    let mut listener = middlebox.network.listen("a");
+    tokio::spawn(async move {
+        while let Some(io) = listener.accept().await {
+            tokio::spawn(ping_after_each_settings(io));
+        }
+    });
+    let transport = Transport::addresses(["a"])
+        .connector(middlebox.clone())
+        .http2_only();
+    let call = Cluster::builder().http(transport).unwrap();
+    assert!(tokio::time::timeout(secs(600), get(&call)).await.is_err());
+    assert_eq!(middlebox.frames_sent(SETTINGS), 7);
+}
+
+/// As Tomcat does. It answers no request.
+async fn ping_after_each_settings(mut io: DuplexStream) -> std::io::Result<()> {
+    io.read_exact(&mut [0; 24]).await?;
+    io.write_all(&[0, 0, 0, SETTINGS, 0, 0, 0, 0, 0]).await?;
+    loop {
+        if read_frame_head(&mut io).await?[3..5] == [SETTINGS, 0] {
+            io.write_all(&[0, 0, 0, SETTINGS, 1, 0, 0, 0, 0]).await?;
+            sleep(ms(2)).await;
+            io.write_all(&[&[0, 0, 8, PING][..], &[0; 13]].concat())
+                .await?;
+        }
+    }
 }

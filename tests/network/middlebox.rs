@@ -84,3 +84,12 @@ impl Connector for Middlebox {
         Ok(client)
     }
 }
+
+/// Reads one HTTP/2 frame, and gives its length, type, flags and stream id as they were sent.
+pub async fn read_frame_head(io: &mut DuplexStream) -> io::Result<[u8; 9]> {
+    let mut head = [0; 9];
+    io.read_exact(&mut head).await?;
+    let length = u32::from_be_bytes([0, head[0], head[1], head[2]]);
+    io.read_exact(&mut vec![0; length as usize]).await?;
+    Ok(head)
+}

@@ -305,6 +305,10 @@ async fn bad_connection_settings_give_their_line_and_no_secret() {
         ("headers = { x-key = \"secret\\n\" }", "line break"),
         ("headers = 'Bearer secret'", "map"),
         ("headers = { x-key = 'secret', X-Key = 'secret' }", "twice"),
+        (
+            "headers = { x-key = 9988776655 }",
+            "integer, expected a string",
+        ),
         ("protocol = 'http3'", "http1"),
         ("max_connections = 0", "at least 1"),
         ("stream_window = 5", "65535"),
@@ -442,4 +446,30 @@ async fn a_files_connection_section_reaches_providers_that_it_does_not_list() {
     let client = Cluster::builder().http(Transport::config(config)).unwrap();
     client.insert(server.address).await.unwrap();
     assert_eq!(get(&client).await.unwrap(), "api / x-key=k");
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_burst_waits_for_a_unix_sockets_backlog() {
+    let (folder, socket) = (
+        tempfile::tempdir().unwrap(),
+        tokio::net::UnixSocket::new_stream().unwrap(),
+    );
+    let path = folder.path().join("shop.sock");
+    socket.bind(&path).unwrap();
+    let listener = socket.listen(4).unwrap();
+    tokio::spawn(async {
+        tokio::time::sleep(ms(200)).await;
+        axum::serve(listener, axum::Router::new().fallback(async || "u")).await
+    });
+    let client = Cluster::builder()
+        .http(Transport::addresses([format!("unix:{}", path.display())]))
+        .unwrap();
+    assert_eq!(
+        futures_util::future::join_all((0..50).map(|_| answers(&client, 1)))
+            .await
+            .concat()
+            .len(),
+        50
+    );
 }

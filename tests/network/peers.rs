@@ -4,8 +4,11 @@ use std::cell::Cell;
 use std::net::SocketAddr;
 use std::process::{Command, Stdio};
 
+use bytes::Bytes;
 use futures_util::future::join_all;
+use futures_util::stream;
 use http::Request;
+use http_body::Frame;
 use tempfile::TempDir;
 use tokio::time::sleep;
 use tower_cluster::Cluster;
@@ -217,4 +220,35 @@ async fn idle_client_holds_no_worker() {
             500
         );
     }
+}
+
+#[tokio::test]
+#[ignore = "needs nginx"]
+async fn uploads_that_stream_in_large_pieces_survive_recycling() {
+    let (backend, address) = (
+        Server::new(async |request| Ok(echo(request).await?.map(|_| text("ok")))).await,
+        free_address(),
+    );
+    let server = format!(
+        "keepalive_requests 20; proxy_request_buffering off; proxy_http_version 1.1;
+         server {{ listen {address} http2; location / {{ proxy_pass http://{}; }} }}",
+        backend.address
+    );
+    let _nginx = nginx(&server, &[], address);
+    let client = Cluster::builder()
+        .http(Transport::addresses([address]).http2_only())
+        .unwrap();
+    let piece = || Frame::data(Bytes::from_static(&[0; 300_000]));
+    let upload = |_| {
+        fetch(
+            &client,
+            Request::post("/")
+                .body(streamed(stream::iter([piece(), piece(), piece()])))
+                .unwrap(),
+        )
+    };
+    for reply in join_all((0..200).map(upload)).await {
+        assert_eq!(reply.unwrap(), "ok");
+    }
+    assert_eq!(backend.requests(), 200);
 }

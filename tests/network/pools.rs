@@ -16,8 +16,9 @@ use tokio::time::sleep;
 use tower_cluster::balance::ConsistentHash;
 use tower_cluster::health::Budget;
 use tower_cluster::transport::{MemoryConnector, Transport, header};
-use tower_cluster::{AnsweredBy, Cluster, Error, Failover, Outcome, ProviderState};
+use tower_cluster::{AnsweredBy, Cluster, Error, Failover, Hedge, Outcome, ProviderState};
 
+use crate::middlebox::read_frame_head;
 use crate::server::*;
 
 fn over(network: &MemoryConnector, names: &[&str]) -> Transport {
@@ -144,11 +145,9 @@ async fn answer_some(
     const HEADERS: u8 = 1;
     io.read_exact(&mut [0; 24]).await?;
     io.write_all(&[0, 0, 0, 4, 0, 0, 0, 0, 0]).await?;
-    let (mut last, mut head) = ([0; 4], [0; 9]);
+    let mut last = [0; 4];
     loop {
-        io.read_exact(&mut head).await?;
-        let length = u32::from_be_bytes([0, head[0], head[1], head[2]]);
-        io.read_exact(&mut vec![0; length as usize]).await?;
+        let head = read_frame_head(&mut io).await?;
         let frame = match (head[3], left) {
             (HEADERS, 0) => [&[0, 0, 8, 7, 0, 0, 0, 0, 0], &last[..], &[0; 4]].concat(),
             (HEADERS, _) => {
@@ -326,4 +325,171 @@ async fn an_upload_goes_on_after_an_early_response_and_stops_with_a_dropped_call
             .unwrap(),
     );
     assert_ne!(received.recv().await.unwrap().unwrap_or_default(), "ab");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_outlives_its_response_keeps_the_calls_limits() {
+    for (protocol, is_idle) in PROTOCOLS
+        .into_iter()
+        .flat_map(|own| [(own, true), (own, false)])
+    {
+        let network = MemoryConnector::new();
+        let _server = Server::in_memory(
+            (&network, "a"),
+            streams_limited_to(1),
+            async |request: Request<Incoming>| {
+                tokio::spawn(request.collect());
+                Ok(Response::new(text("accepted")))
+            },
+        );
+        let builder = Cluster::builder()
+            .idle_timeout(is_idle.then_some(secs(1)))
+            .deadline((!is_idle).then_some(secs(1)));
+        let client = builder
+            .http(protocol(over(&network, &["a"]).max_connections(1)))
+            .unwrap();
+        for _ in 0..3 {
+            assert_eq!(
+                fetch(&client, Request::post("/").body(endless()).unwrap())
+                    .await
+                    .unwrap(),
+                "accepted"
+            );
+            sleep(secs(2)).await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_on_a_stale_connection_is_refused_as_one_on_a_fresh_one() {
+    let network = MemoryConnector::new();
+    let _server = Server::in_memory((&network, "a"), streams_limited_to(10), long_or_short);
+    let transport = over(&network, &["a"]).http2_only().max_connections(1);
+    let client = Cluster::builder().max_wait(ms(0)).http(transport).unwrap();
+    sleep(secs(12)).await;
+    let (began, replies) = (
+        tokio::time::Instant::now(),
+        join_all((0..100).map(|_| client.send(at("/long")))).await,
+    );
+    let busy = replies
+        .iter()
+        .filter(|reply| matches!(reply, Err(Error::Busy)));
+    assert_eq!(
+        (busy.count(), failed(&client), began.elapsed() < secs(1)),
+        (90, 0, true)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn unread_small_frames_are_joined_and_arrive_in_order() {
+    const MESSAGES: u64 = 100_000;
+    let network = MemoryConnector::new();
+    let messages = || stream::iter(0..MESSAGES).map(|number| Bytes::from(format!("{number:016}")));
+    let _server = Server::in_memory((&network, "a"), Manner::default(), move |_| async move {
+        Ok(Response::new(streamed(messages().map(Frame::data))))
+    });
+    let client = Cluster::builder()
+        .http(over(&network, &["a"]).http2_only())
+        .unwrap();
+    let unread = client.send(at("/")).await.unwrap();
+    sleep(secs(1)).await;
+    let pieces: Vec<_> = unread
+        .into_data_stream()
+        .map(Result::unwrap)
+        .collect()
+        .await;
+    assert!(pieces.concat() == messages().collect::<Vec<_>>().await.concat());
+    assert!((pieces.len() as u64) < MESSAGES / 4, "{}", pieces.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_that_is_overtaken_in_a_large_upload_blames_nobody() {
+    for protocol in PROTOCOLS {
+        let network = MemoryConnector::new();
+        let late = async |request| (sleep(secs(1)).await, echo(request).await).1;
+        let _servers =
+            ["a", "b"].map(|name| Server::in_memory((&network, name), Manner::default(), late));
+        let hedged = Failover::http()
+            .repeat_idempotent()
+            .hedge(Hedge::after(ms(5)).budget(Budget::ratio(1.0)));
+        let client = Cluster::builder()
+            .failover(hedged)
+            .http(protocol(over(&network, &["a", "b"])))
+            .unwrap();
+        for _ in 0..5 {
+            let pieces = stream::repeat(Bytes::from_static(&[0; 50_000])).take(60);
+            let slowly = pieces.then(async |piece| (sleep(ms(4)).await, Frame::data(piece)).1);
+            assert_eq!(
+                fetch(&client, Request::put("/").body(streamed(slowly)).unwrap())
+                    .await
+                    .unwrap()
+                    .len(),
+                3_000_000
+            );
+        }
+        assert_eq!(failed(&client), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_requests_large_headers_cost_no_other_call() {
+    let network = MemoryConnector::new();
+    let slow = async |request| (sleep(secs(1)).await, echo(request).await).1;
+    let server = Server::in_memory((&network, "a"), Manner::default(), slow);
+    let client = Cluster::builder()
+        .http(over(&network, &["a"]).http2_only())
+        .unwrap();
+    let with_cookie = |bytes| {
+        client.send(
+            Request::get("/")
+                .header("cookie", "c".repeat(bytes))
+                .body(text(""))
+                .unwrap(),
+        )
+    };
+    until_ready(&client, 1).await;
+    let (others, huge) = tokio::join!(
+        join_all((0..40).map(|_| get(&client))),
+        with_cookie(100_000)
+    );
+    assert!(others.iter().all(Result::is_ok));
+    assert!(
+        matches!(huge, Err(Error::Provider(error)) if error.outcome() == Outcome::CallerFault && error.attempts() == 1)
+    );
+    for _ in 0..5 {
+        assert_eq!(with_cookie(12_000).await.unwrap().status(), 200);
+    }
+    assert!(server.connections() <= 4 && failed(&client) == 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_provider_gets_no_call_before_its_first_check_and_a_panic_ends_no_checks() {
+    let (network, checks) = (MemoryConnector::new(), Arc::new(AtomicUsize::new(0)));
+    let answer = |status| {
+        move |_| async move {
+            Ok((
+                sleep(ms(700)).await,
+                Response::builder().status(status).body(text("a"))?,
+            )
+                .1)
+        }
+    };
+    let _servers = [("a", 200), ("sick", 503)].map(|(name, status)| {
+        Server::in_memory((&network, name), Manner::default(), answer(status))
+    });
+    let counted = Arc::clone(&checks);
+    let panics_at_first = tower::util::MapRequestLayer::new(move |request| {
+        assert!(counted.fetch_add(1, SeqCst) > 0);
+        request
+    });
+    let transport = over(&network, &["a", "sick"])
+        .layer(panics_at_first)
+        .check_path("/", secs(5));
+    let client = in_rotation().http(transport).unwrap();
+    for reply in join_all((0..20).map(|_| client.send(at("/")))).await {
+        assert_eq!(reply.unwrap().status(), 200);
+    }
+    let before = checks.load(SeqCst);
+    sleep(secs(60)).await;
+    assert!(checks.load(SeqCst) > before + 20);
 }

@@ -1,6 +1,7 @@
 //! What goes on the wire, as HTTP specifies it.
 
 use http::{Request, Response, StatusCode};
+use http_body::Frame;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -225,5 +226,35 @@ async fn a_pattern_that_no_http_request_can_match_is_reported_with_its_file_and_
                 .contains(&format!("{name}: line 3: the method pattern")),
             "{error}"
         );
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_content_length_is_the_callers_fault() {
+    let server = Server::new(echo).await;
+    for protocol in PROTOCOLS {
+        let client = Cluster::builder().http(protocol(to(&[&server]))).unwrap();
+        let pieces = || {
+            streamed(futures_util::stream::iter(
+                ["ab", "cd", "ef"].map(|piece| Frame::data(piece.into())),
+            ))
+        };
+        for length in ["3", "99", "six", "6"] {
+            for body in [text("abcdef"), pieces()] {
+                let reply = fetch(
+                    &client,
+                    Request::post("/")
+                        .header("content-length", length)
+                        .body(body)
+                        .unwrap(),
+                )
+                .await;
+                match length {
+                    "6" => assert_eq!(reply.unwrap(), "abcdef"),
+                    _ => assert!(reply.unwrap_err().to_string().contains("Content-Length")),
+                }
+            }
+        }
+        assert_eq!(failed(&client), 0);
     }
 }

@@ -5,6 +5,7 @@ mod request;
 mod response;
 mod source;
 mod timers;
+mod upload;
 
 pub use self::request::RequestBody;
 pub(super) use self::request::Terms;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 
-use super::source::{NextFrame, Source};
+use super::source::{NextFrame, Overtaken, Source};
 use crate::sync::{Lock, Mutex};
 
 /// What each kept chunk counts for at least, so that tiny ones cannot add up to much.
@@ -153,7 +153,7 @@ impl Replay {
             {
                 Some(Kept::Data(data)) => Some(Ok(Frame::data(data))),
                 Some(Kept::Trailers(trailers)) => Some(Ok(Frame::trailers(trailers))),
-                None => Some(Err("the request's body can no longer be replayed".into())),
+                None => Some(Err(Overtaken.into())),
             }
         } else if buffer.ended {
             None

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderValue;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use tokio::time::Instant;
@@ -15,6 +16,8 @@ use tower::BoxError;
 
 use super::replay::Replay;
 use super::source::{NextFrame, Source};
+use super::timers::Timers;
+use super::upload::{UploadState, WRONG_LENGTH};
 use crate::cluster::Attempt;
 use crate::provider::UploadClock;
 
@@ -26,7 +29,7 @@ const MAX_PIECE: usize = 1 << 20;
 pub struct RequestBody {
     kind: Kind,
     pub(crate) terms: Terms,
-    clock: Option<Arc<UploadClock>>,
+    upload: Option<Box<UploadState>>,
 }
 
 enum Kind {
@@ -104,9 +107,30 @@ impl RequestBody {
     }
 
     /// Starts timing the upload, unless the body goes at once.
-    pub(crate) fn start_clock(&mut self) -> Option<Arc<UploadClock>> {
-        self.clock = self.whole().is_none().then(Arc::default);
-        self.clock.clone()
+    pub(crate) fn start_clock(&mut self, provider: &Arc<str>) -> Option<Arc<UploadClock>> {
+        if self.whole().is_some() {
+            return None;
+        }
+        let (terms, upload) = (self.terms, self.upload.insert(Box::default()));
+        upload.timers = Timers::new(
+            provider,
+            terms.deadline,
+            terms.idle_timeout,
+            Some(&upload.clock),
+        );
+        Some(Arc::clone(&upload.clock))
+    }
+
+    /// Holds the body to its `Content-Length`, so that no server is blamed for refusing a wrong one.
+    pub(crate) fn declare_length(&mut self, header: &HeaderValue) -> Result<(), &'static str> {
+        let length = (header.to_str().ok()).and_then(|text| text.trim().parse().ok());
+        let length = length.ok_or("the request's Content-Length is not a number")?;
+        match self.size_hint().exact() {
+            Some(exact) if exact != length => return Err(WRONG_LENGTH),
+            Some(_) => {}
+            None => self.upload.get_or_insert_default().left = Some(length),
+        }
+        Ok(())
     }
 
     /// A copy for another attempt, unless it streams and has been read past `cap` bytes.
@@ -151,12 +175,12 @@ impl Body for RequestBody {
             Kind::Once(source) => source.poll_frame(cx),
             Kind::Replay(replay) => replay.poll_frame(cx),
         };
-        match &self.clock {
-            Some(clock) if polled.is_pending() => clock.on_wait(),
-            Some(clock) => clock.on_progress(),
-            None => {}
+        let is_last =
+            self.upload.as_ref().is_some_and(|own| own.left.is_some()) && self.is_end_stream();
+        match &mut self.upload {
+            Some(upload) => upload.check(polled, is_last, cx),
+            None => polled,
         }
-        polled
     }
 
     fn is_end_stream(&self) -> bool {

@@ -118,6 +118,9 @@ impl ResponseBody {
 
     fn end(&mut self, outcome: Option<Outcome>) {
         (self.download, self.timers) = (None, None);
+        if let Some(upload) = self.call.as_ref().and_then(|call| call.upload.as_ref()) {
+            upload.on_answered();
+        }
         if let Some((call, outcome)) = self.call.take().zip(outcome) {
             call.finish(outcome);
         }

@@ -77,7 +77,7 @@ impl Source {
 
 /// The caller's body failed.
 #[derive(Debug)]
-pub(crate) struct UploadError(BoxError);
+pub(crate) struct UploadError(pub(super) BoxError);
 
 impl fmt::Display for UploadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -91,10 +91,27 @@ impl Error for UploadError {
     }
 }
 
+/// Another attempt has read further than the replay cap allows keeping.
+#[derive(Debug)]
+pub(super) struct Overtaken;
+
+impl fmt::Display for Overtaken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the request's body can no longer be replayed")
+    }
+}
+
+impl Error for Overtaken {}
+
 /// Whose fault it is that an attempt which may have been sent ended in `error`.
 pub(crate) fn blame(error: &(dyn Error + 'static)) -> Outcome {
-    match causes(error).any(|cause| cause.is::<UploadError>()) {
-        true => Outcome::CallerFault,
-        false => Outcome::ProviderFault,
-    }
+    let own = |cause: &(dyn Error + 'static)| match () {
+        () if cause.is::<UploadError>() => Some(Outcome::CallerFault),
+        // Nobody is at fault, and the attempt that is ahead goes on.
+        () if cause.is::<Overtaken>() => Some(Outcome::Unprocessed),
+        () => None,
+    };
+    causes(error)
+        .find_map(own)
+        .unwrap_or(Outcome::ProviderFault)
 }

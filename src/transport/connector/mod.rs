@@ -56,7 +56,15 @@ impl Connector for UnixConnector {
 
     async fn connect(&self, to: Destination) -> io::Result<Self::Stream> {
         let path = to.socket_path().unwrap_or(to.provider().get_address());
-        Self::Stream::connect(path).await
+        loop {
+            match Self::Stream::connect(path).await {
+                // Its backlog is full. Unlike TCP, a Unix socket does not try again by itself.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                }
+                result => return result,
+            }
+        }
     }
 }
 

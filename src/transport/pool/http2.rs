@@ -2,7 +2,7 @@
 //!
 //! Calls fill the oldest connection first, so those that a burst added fall idle and are closed.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use h2::client::SendRequest;
 use tokio::time::Instant;
 
 use super::Pool;
+use super::http2_shared::Shared;
 use crate::sync::Lock;
 use crate::trace::event;
 use crate::transport::dial::Dialer;
@@ -37,8 +38,7 @@ pub(super) struct Link {
     id: u64,
     sender: SendRequest<Bytes>,
     pub(super) driver: Waker,
-    /// Why this side hung up, if it did.
-    pub(super) hung_up: Arc<OnceLock<&'static str>>,
+    shared: Arc<Shared>,
     since: Instant,
     /// The peer's `SETTINGS_MAX_CONCURRENT_STREAMS`.
     pub(super) advertised: usize,
@@ -79,18 +79,14 @@ impl Http2Pool {
     }
 
     /// Returns the connection's id.
-    pub(super) fn add(
-        &mut self,
-        sender: SendRequest<Bytes>,
-        hung_up: Arc<OnceLock<&'static str>>,
-    ) -> u64 {
+    pub(super) fn add(&mut self, sender: SendRequest<Bytes>, shared: Arc<Shared>) -> u64 {
         self.last_id += 1;
         self.links.push(Link {
             id: self.last_id,
             advertised: sender.current_max_send_streams(),
             sender,
             driver: Waker::noop().clone(),
-            hung_up,
+            shared,
             since: Instant::now(),
             accepted: self.max_streams,
             open: 0,
@@ -134,7 +130,7 @@ impl Http2Pool {
         let lease = Lease {
             pool: Arc::clone(pool),
             id: link.id,
-            hung_up: Arc::clone(&link.hung_up),
+            shared: Arc::clone(&link.shared),
             is_first: link.opened == 1,
             had_company: link.open > 1,
             was_answered: false,
@@ -145,7 +141,13 @@ impl Http2Pool {
     /// h2 closes the connection once its streams have ended.
     pub(super) fn retire(&mut self, id: u64) -> Option<Retired> {
         let mut link = (self.links).remove(self.links.iter().position(|link| link.id == id)?);
-        if link.error().is_some_and(|error| is_too_many_pings(&error))
+        let go_away = link
+            .error()
+            .filter(is_failed_go_away)
+            .map(|error| error.to_string());
+        let cause = go_away.map(|cause| link.shared.close_cause.get_or_init(|| cause));
+        // h2 shows a GOAWAY's debug data only in its message.
+        if cause.is_some_and(|cause| cause.contains("too_many_pings"))
             && let Some((interval, _)) = &mut self.keep_alive
         {
             // gRFC A8.
@@ -182,17 +184,16 @@ pub(super) fn error_of(sender: &mut SendRequest<Bytes>) -> Option<h2::Error> {
     }
 }
 
-/// h2 shows a `GOAWAY`'s debug data only in its message.
-fn is_too_many_pings(error: &h2::Error) -> bool {
-    error.reason() == Some(Reason::ENHANCE_YOUR_CALM)
-        && error.to_string().contains("too_many_pings")
+/// Whether it is a `GOAWAY` for an error, and not for recycling.
+pub(super) fn is_failed_go_away(error: &h2::Error) -> bool {
+    error.is_go_away() && error.reason() != Some(Reason::NO_ERROR)
 }
 
 /// One counted stream.
 pub(super) struct Lease {
     pub(super) pool: Arc<Pool>,
     id: u64,
-    pub(super) hung_up: Arc<OnceLock<&'static str>>,
+    pub(super) shared: Arc<Shared>,
     /// Whether it was its connection's first.
     pub(super) is_first: bool,
     /// Whether other streams were open when it began.

@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use tower::BoxError;
 
 use super::Pool;
 use super::http2::{CONNECTION_WINDOW, Freshness, Link};
-use super::liveness::{Action, Liveness, Usage};
+use super::http2_shared::Shared;
+use super::liveness::{Action, GREETING_TIMEOUT, Greeting, Liveness, Usage};
 use super::wire::Wire;
 use crate::provider::connection::Protocol;
 use crate::sync::Lock;
@@ -26,7 +27,8 @@ use crate::transport::dial::Dialer;
 /// Large frames cost fewer reads and wake-ups, up to about this size. h2 holds one whole before it
 /// gives out any of it.
 const MAX_FRAME: u32 = 256 << 10;
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// Unread frames are joined each time that this many bytes have come.
+const COMPACT_EVERY: usize = 1 << 20;
 
 struct Greeted {
     sender: SendRequest<Bytes>,
@@ -72,10 +74,10 @@ async fn greet(dialer: &Dialer, stream: BoxIo) -> Result<Greeted, BoxError> {
 pub(super) async fn add(pool: &Arc<Pool>, stream: BoxIo) -> Result<(), BoxError> {
     let began = Instant::now();
     let mut greeted = greet(&pool.dialer, stream).await?;
-    let (now, hung_up) = (Instant::now(), Arc::default());
+    let (now, shared) = (Instant::now(), Arc::default());
     let (id, keep_alive) = pool.update(|state| {
         state.on_connected(Protocol::Http2);
-        let id = state.http2.add(greeted.sender, Arc::clone(&hung_up));
+        let id = state.http2.add(greeted.sender, Arc::clone(&shared));
         if state.is_closed {
             state.http2.close();
         }
@@ -87,8 +89,8 @@ pub(super) async fn add(pool: &Arc<Pool>, stream: BoxIo) -> Result<(), BoxError>
         pings: keep_alive.and_then(|_| greeted.connection.ping_pong()),
         connection: greeted.connection,
         wire: greeted.wire,
-        is_shared: false,
-        hung_up,
+        has_many_calls: false,
+        shared,
         liveness: Liveness::new(keep_alive, now - began, now),
         timer: Box::pin(sleep(Duration::ZERO)),
         is_resting: false,
@@ -106,14 +108,13 @@ struct Driver {
     pings: Option<PingPong>,
     wire: Wire,
     /// Whether it had several calls when the peer was last heard.
-    is_shared: bool,
-    hung_up: Arc<OnceLock<&'static str>>,
+    has_many_calls: bool,
+    shared: Arc<Shared>,
     liveness: Liveness,
     timer: Pin<Box<Sleep>>,
     /// Whether the timer is off.
     is_resting: bool,
-    /// Whether a second connection could be opened.
-    greeting: Option<BoxFuture<'static, bool>>,
+    greeting: Option<BoxFuture<'static, Greeting>>,
     /// How many calls it had had when it was last seen busy, and when that was.
     last_call: (Option<u64>, Instant),
 }
@@ -125,21 +126,25 @@ impl Driver {
             return Poll::Ready(());
         }
         let mut must_look = self.liveness.is_waiting();
-        let was_heard = {
+        let (was_heard, must_compact) = {
             let mut stream = self.wire.stream();
-            stream.send(cx, self.is_shared);
-            std::mem::take(&mut stream.was_heard)
+            stream.send(cx, self.has_many_calls);
+            let must_compact = stream.bytes_read >= COMPACT_EVERY;
+            stream.bytes_read %= COMPACT_EVERY;
+            (std::mem::take(&mut stream.was_heard), must_compact)
         };
+        if must_compact {
+            self.shared.compact();
+        }
         if was_heard {
             self.on_heard();
         }
-        if let Some(Poll::Ready(is_well)) =
+        if let Some(Poll::Ready(greeting)) =
             (self.greeting.as_mut()).map(|greeting| greeting.as_mut().poll(cx))
         {
             self.greeting = None;
-            if !is_well {
-                self.liveness.on_greeting_failed();
-            }
+            self.liveness.on_greeting(greeting, Instant::now());
+            must_look = true;
         }
         while std::mem::take(&mut must_look)
             || (!self.is_resting && self.timer.as_mut().poll(cx).is_ready())
@@ -159,7 +164,7 @@ impl Driver {
         self.liveness
             .on_heard(usage(link.as_deref()), Instant::now());
         let Some(link) = link else { return };
-        self.is_shared = link.open > 1;
+        self.has_many_calls = link.open > 1;
         let was = std::mem::replace(&mut link.advertised, advertised);
         let freshness = std::mem::replace(&mut link.freshness, Freshness::Fresh);
         if link.error().is_some() {
@@ -178,7 +183,10 @@ impl Driver {
             if usage.has_calls || usage.opened != self.last_call.0 {
                 self.last_call = (usage.opened, now);
             }
-            match self.liveness.next(usage, now) {
+            match self
+                .liveness
+                .next(usage, || self.shared.may_be_blocked(), now)
+            {
                 Action::Wait(until) => break until,
                 Action::MarkStale => self.with_link(|link| {
                     link.into_iter().for_each(|link| {
@@ -195,7 +203,7 @@ impl Driver {
                 }
                 Action::Ping => self.ping(cx),
                 Action::Greet => {
-                    self.greeting = Some(Box::pin(can_greet(Arc::clone(&self.pool.dialer))));
+                    self.greeting = Some(Box::pin(greet_again(Arc::clone(&self.pool.dialer))));
                     cx.waker().wake_by_ref();
                 }
                 Action::Suspect => self.pool.update(|state| {
@@ -203,8 +211,9 @@ impl Driver {
                     state.retire(self.id);
                 }),
                 Action::HangUp => {
-                    self.hung_up
-                        .get_or_init(|| "the peer has stopped answering");
+                    self.shared
+                        .close_cause
+                        .get_or_init(|| "the peer has stopped answering".into());
                     return Poll::Ready(());
                 }
             }
@@ -259,7 +268,11 @@ fn usage(link: Option<&Link>) -> Usage {
     }
 }
 
-async fn can_greet(dialer: Arc<Dialer>) -> bool {
+async fn greet_again(dialer: Arc<Dialer>) -> Greeting {
     let greeting = async { greet(&dialer, dialer.open(Some(Protocol::Http2)).await?.0).await };
-    matches!(timeout(GREETING_TIMEOUT, greeting).await, Ok(Ok(_)))
+    match timeout(GREETING_TIMEOUT, greeting).await {
+        Ok(Ok(_)) => Greeting::Answered,
+        Ok(Err(_)) => Greeting::Refused,
+        Err(_) => Greeting::Silent,
+    }
 }

@@ -1,28 +1,29 @@
 //! One call on one HTTP/2 stream, straight on `h2`. A body that is at hand goes from the caller's
 //! task along with the head; only one that streams gets a task of its own.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use h2::Reason;
 use h2::client::{ResponseFuture, SendRequest};
-use h2::{Reason, RecvStream, SendStream};
 use http::Method;
 use http::header::CONTENT_LENGTH;
 use http_body::{Body, Frame, SizeHint};
 use tokio::task::AbortHandle;
-use tokio::task::coop::consume_budget;
-use tower::BoxError;
 
 use super::Reply;
-use super::http2::{Lease, error_of};
+use super::http2::{Lease, error_of, is_failed_go_away};
+use super::http2_shared::{Inbox, PROXY_BUFFER};
+use super::http2_upload::{Upload, send_body};
 use crate::error::TransportError;
 use crate::report::Outcome;
 use crate::sync::{Lock, Mutex};
 use crate::transport::Request;
-use crate::transport::body::{RequestBody, ResponseBody, blame};
+use crate::transport::body::{ResponseBody, blame};
 use crate::transport::outcome::is_grpc;
 
 /// A request that has been sent, until its response's head.
@@ -37,14 +38,8 @@ pub(crate) struct Exchange {
 struct Stream {
     lease: Option<Lease>,
     upload: Option<(AbortHandle, Arc<Mutex<Upload>>)>,
-}
-
-/// What a call shares with the task that sends its body.
-#[derive(Default)]
-struct Upload {
-    error: Option<BoxError>,
-    /// The stream's, once the response has ended before the request.
-    lease: Option<Lease>,
+    /// The bytes of a large or streaming request that have gone since the peer last answered.
+    unanswered: Option<Arc<AtomicUsize>>,
 }
 
 impl Exchange {
@@ -60,26 +55,37 @@ impl Exchange {
         let (response, mut sending) = sent.map_err(|error| match error_of(&mut sender) {
             Some(closed) => {
                 lease.retire();
-                lease.pool.error(closed, disowned(&lease))
+                let outcome = disowned(&lease, &closed);
+                lease.pool.error(closed, outcome)
             }
             None => lease.pool.error(error, Outcome::CallerFault),
         })?;
-        let mut upload = None;
-        match body.whole() {
-            _ if is_empty => {}
-            // If the stream has failed already, the response says why.
-            Some(whole) => drop(sending.send_data(whole.clone(), true)),
-            None => {
-                let shared = Arc::default();
-                let task =
-                    (lease.pool.runtime).spawn(send_body(body, sending, Arc::clone(&shared)));
-                upload = Some((task.abort_handle(), shared));
+        let count = |bytes| lease.shared.uploads.add(AtomicUsize::new(bytes));
+        let (upload, unanswered) = match body.whole() {
+            _ if is_empty => (None, None),
+            Some(whole) => {
+                // If the stream has failed already, the response says why.
+                sending.send_data(whole.clone(), true).ok();
+                (
+                    None,
+                    (whole.len() > PROXY_BUFFER).then(|| count(whole.len())),
+                )
             }
-        }
+            None => {
+                let (shared, unanswered) = (Arc::default(), count(0));
+                let task = send_body(body, sending, Arc::clone(&shared), Arc::clone(&unanswered));
+                let task = lease.pool.runtime.spawn(task).abort_handle();
+                (Some((task, shared)), Some(unanswered))
+            }
+        };
         let lease = Some(lease);
         Ok(Self {
             response,
-            stream: Some(Stream { lease, upload }),
+            stream: Some(Stream {
+                lease,
+                upload,
+                unanswered,
+            }),
             is_head,
         })
     }
@@ -90,6 +96,7 @@ impl Exchange {
         let (head, body) = response
             .map_err(|error| stream.error(error, true))?
             .into_parts();
+        stream.on_answer();
         let lease = stream.lease();
         lease.was_answered = true;
         if head.headers.len() > lease.pool.dialer.max_headers as usize {
@@ -99,8 +106,8 @@ impl Exchange {
         let length = head.headers.get(CONTENT_LENGTH).filter(|_| !self.is_head);
         let download = Download {
             left: length.and_then(|length| length.to_str().ok()?.parse().ok()),
+            body: lease.shared.downloads.add(Mutex::new(Inbox::new(body))),
             ends_upload: stream.upload.is_some() && is_grpc(&head.headers),
-            body,
             stream,
         };
         Poll::Ready(Ok(http::Response::from_parts(
@@ -110,10 +117,10 @@ impl Exchange {
     }
 }
 
-/// The outcome of a stream that a closing connection did not take. One that takes no call at all is
-/// not being recycled.
-fn disowned(lease: &Lease) -> Outcome {
-    match lease.is_first {
+/// The outcome of a stream that a closing connection did not take. One that closes on an error, or
+/// takes no call at all, is not being recycled.
+fn disowned(lease: &Lease, error: &h2::Error) -> Outcome {
+    match lease.is_first || is_failed_go_away(error) {
         true => Outcome::NeverSent,
         false => Outcome::Unprocessed,
     }
@@ -124,6 +131,12 @@ impl Stream {
         self.lease.as_mut().expect("held until the drop")
     }
 
+    fn on_answer(&self) {
+        self.unanswered
+            .iter()
+            .for_each(|bytes| bytes.store(0, Relaxed));
+    }
+
     /// RFC 9113, section 8.7, says which streams the peer has not acted on.
     fn error(&mut self, error: h2::Error, is_before_head: bool) -> TransportError {
         let upload = (self.upload.as_ref()).and_then(|(_, upload)| upload.locked().error.take());
@@ -132,16 +145,16 @@ impl Stream {
             let outcome = blame(&*error);
             return lease.pool.error(error, outcome);
         }
-        if let Some(cause) = lease.hung_up.get() {
-            return lease.pool.error(*cause, Outcome::ProviderFault);
-        }
         if !error.is_reset() {
             lease.retire();
+        }
+        if let Some(cause) = lease.shared.close_cause.get().filter(|_| error.is_io()) {
+            return lease.pool.error(cause.as_str(), Outcome::ProviderFault);
         }
         let outcome = match error.reason() {
             _ if !is_before_head || !error.is_remote() => Outcome::ProviderFault,
             // h2 gives a stream the peer's GOAWAY only if it is above the last stream id.
-            _ if error.is_go_away() => disowned(lease),
+            _ if error.is_go_away() => disowned(lease, &error),
             Some(Reason::REFUSED_STREAM) if lease.on_refused() => Outcome::Unprocessed,
             Some(Reason::REFUSED_STREAM) => Outcome::NeverSent,
             _ => Outcome::ProviderFault,
@@ -156,60 +169,8 @@ impl Drop for Stream {
     }
 }
 
-async fn send_body(
-    mut body: RequestBody,
-    mut stream: SendStream<Bytes>,
-    shared: Arc<Mutex<Upload>>,
-) {
-    if let Err(Some(error)) = pipe(&mut body, &mut stream).await {
-        shared.locked().error = Some(error);
-        stream.send_reset(Reason::CANCEL);
-    }
-}
-
-/// The error is `None` if it is the stream's, which the response reports.
-async fn pipe(
-    body: &mut RequestBody,
-    stream: &mut SendStream<Bytes>,
-) -> Result<(), Option<BoxError>> {
-    loop {
-        let next = poll_fn(|cx| match stream.poll_reset(cx) {
-            Poll::Ready(_) => Poll::Ready(Err(None)),
-            Poll::Pending => {
-                (Pin::new(&mut *body).poll_frame(cx)).map(|frame| frame.transpose().map_err(Some))
-            }
-        });
-        let data = match next.await?.map(Frame::into_data) {
-            Some(Ok(data)) => data,
-            Some(Err(frame)) => {
-                let trailers = frame.into_trailers().unwrap_or_default();
-                return stream
-                    .send_trailers(trailers)
-                    .map_err(|error| Some(error.into()));
-            }
-            None => return stream.send_data(Bytes::new(), true).map_err(|_| None),
-        };
-        let is_last = body.is_end_stream();
-        if !data.is_empty() {
-            // Room for one byte shows that what was sent before has mostly left.
-            stream.reserve_capacity(1);
-            while stream.capacity() == 0 {
-                let granted = poll_fn(|cx| stream.poll_capacity(cx)).await;
-                granted.and_then(Result::ok).ok_or(None)?;
-            }
-        }
-        if is_last || !data.is_empty() {
-            stream.send_data(data, is_last).map_err(|_| None)?;
-        }
-        if is_last {
-            return Ok(());
-        }
-        consume_budget().await;
-    }
-}
-
 struct Download {
-    body: RecvStream,
+    body: Arc<Mutex<Inbox>>,
     stream: Stream,
     /// By its `Content-Length`.
     left: Option<u64>,
@@ -225,20 +186,16 @@ impl Body for Download {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, TransportError>>> {
-        let frame = match ready!(self.body.poll_data(cx)) {
-            Some(data) => Some(data.map(|data| {
-                self.body.flow_control().release_capacity(data.len()).ok();
-                self.left = self.left.map(|left| left.saturating_sub(data.len() as u64));
-                Frame::data(data)
-            })),
-            None => (ready!(self.body.poll_trailers(cx)).transpose())
-                .map(|end| end.map(Frame::trailers)),
-        };
+        let frame = ready!(self.body.locked().poll_frame(cx));
+        if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
+            self.left = self.left.map(|left| left.saturating_sub(data.len() as u64));
+            self.stream.on_answer();
+        }
         Poll::Ready(frame).map_err(|error| self.stream.error(error, false))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.body.locked().is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -248,7 +205,7 @@ impl Body for Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        let may_go_on = |_: &mut _| !self.ends_upload && self.body.is_end_stream();
+        let may_go_on = |_: &mut _| !self.ends_upload && self.body.locked().is_end_stream();
         if let Some((_, upload)) = self.stream.upload.take_if(may_go_on) {
             upload.locked().lease = self.stream.lease.take();
         }

@@ -2,8 +2,8 @@
 //!
 //! A silent peer is probed with a `SETTINGS` frame, which it must acknowledge and which, unlike a
 //! `PING`, gRPC servers do not ration. Some other servers ration every control frame, so in a long
-//! silence a fresh connection's greeting takes the place of later probes. An idle connection is not
-//! probed until a call wants it.
+//! silence a fresh connection's greeting takes the place of later probes. It also decides
+//! when a probe may be stuck behind an upload. An idle connection is not probed until a call wants it.
 
 use std::time::Duration;
 
@@ -22,6 +22,20 @@ const SUSPECT_AFTER: Duration = Duration::from_millis(500);
 /// One that is unanswered for this long costs it the calls that it has. It is gRPC's default.
 const DEAD_AFTER: Duration = Duration::from_secs(20);
 
+/// The same for one that may be behind an upload, while the server still greets. TCP waits as long.
+const BLOCKED_DEAD_AFTER: Duration = Duration::from_secs(900);
+pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// What comes this soon after a probe belongs to its answer. Tomcat adds a ping of its own.
+const ECHO: Duration = Duration::from_secs(5);
+
+/// How a second connection to the peer went.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Greeting {
+    Answered,
+    Refused,
+    Silent,
+}
+
 /// How a connection is being used.
 #[derive(Clone, Copy)]
 pub(super) struct Usage {
@@ -36,7 +50,7 @@ pub(super) enum Action {
     MarkStale,
     Probe,
     Ping,
-    /// Open a second connection, and report a failure to [`Liveness::on_greeting_failed`].
+    /// Open a second connection, and report to [`Liveness::on_greeting`].
     Greet,
     Suspect,
     HangUp,
@@ -55,7 +69,11 @@ pub(super) struct Liveness {
     called: Option<Instant>,
     /// When the probe that is unanswered was sent.
     probed: Option<Instant>,
+    last_probe: Instant,
     probes: u32,
+    /// While a probe is unanswered, when a greeting is next due.
+    greet_at: Option<Instant>,
+    is_frozen: bool,
     must_probe: bool,
     is_stale: bool,
     is_suspect: bool,
@@ -75,7 +93,10 @@ impl Liveness {
             opened_when_heard: Some(0),
             called: None,
             probed: None,
+            last_probe: now,
             probes: 0,
+            greet_at: None,
+            is_frozen: false,
             must_probe: false,
             is_stale: false,
             is_suspect: false,
@@ -83,7 +104,8 @@ impl Liveness {
     }
 
     pub(super) fn on_heard(&mut self, usage: Usage, now: Instant) {
-        if self.probed.is_none() || usage.opened != self.opened_when_heard {
+        let is_own_word = self.probed.is_none() && now > self.last_probe + ECHO;
+        if is_own_word || usage.opened != self.opened_when_heard {
             self.probes = 0;
         }
         (self.heard, self.tested, self.opened_when_heard) = (now, now, usage.opened);
@@ -97,18 +119,29 @@ impl Liveness {
     }
 
     /// A server may stop listening and still finish its calls, so the connection itself decides.
-    pub(super) fn on_greeting_failed(&mut self) {
-        self.must_probe = true;
+    pub(super) fn on_greeting(&mut self, greeting: Greeting, now: Instant) {
+        match self.probed {
+            None => self.must_probe = greeting != Greeting::Answered && self.is_stale,
+            Some(_) => {
+                self.is_frozen = greeting == Greeting::Silent;
+                self.greet_at = Some(now + TEST_EVERY);
+            }
+        }
     }
 
     /// The next thing to do. Ask again until it is to wait.
-    pub(super) fn next(&mut self, usage: Usage, now: Instant) -> Action {
+    pub(super) fn next(
+        &mut self,
+        usage: Usage,
+        may_be_blocked: impl Fn() -> bool,
+        now: Instant,
+    ) -> Action {
         if !self.is_stale && now >= self.heard + STALE_AFTER {
             self.is_stale = true;
             return Action::MarkStale;
         }
         if let Some(probed) = self.probed {
-            return self.await_answer(probed, now);
+            return self.await_answer(probed, may_be_blocked(), now);
         }
         if usage.opened != self.opened_when_heard {
             self.called.get_or_insert(now);
@@ -129,12 +162,23 @@ impl Liveness {
                 return Action::Wait(tick.into_iter().chain(ping_at).min());
             }
         };
-        (self.probed, self.probes) = (Some(now), self.probes.saturating_add(1));
+        (self.probed, self.last_probe) = (Some(now), now);
+        (self.probes, self.is_frozen) = (self.probes.saturating_add(1), false);
+        self.greet_at = Some(now + DEAD_AFTER - GREETING_TIMEOUT);
         action
     }
 
-    fn await_answer(&mut self, probed: Instant, now: Instant) -> Action {
-        let dead_at = probed + self.keep_alive.map_or(DEAD_AFTER, |(_, timeout)| timeout);
+    fn await_answer(&mut self, probed: Instant, may_be_blocked: bool, now: Instant) -> Action {
+        let is_excused = may_be_blocked && !self.is_frozen && self.keep_alive.is_none();
+        if is_excused && self.greet_at.take_if(|at| now >= *at).is_some() {
+            return Action::Greet;
+        }
+        let patience = if is_excused {
+            BLOCKED_DEAD_AFTER
+        } else {
+            DEAD_AFTER
+        };
+        let dead_at = probed + self.keep_alive.map_or(patience, |(_, timeout)| timeout);
         let suspect_at = probed + self.suspect_after;
         if now >= dead_at {
             return Action::HangUp;

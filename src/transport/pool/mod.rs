@@ -3,7 +3,10 @@
 mod http1;
 mod http2;
 mod http2_driver;
+mod http2_shared;
 mod http2_stream;
+mod http2_upload;
+mod large_head;
 mod liveness;
 mod reconnect;
 mod state;
@@ -17,6 +20,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::Response;
+use http::header::CONTENT_LENGTH;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
@@ -24,6 +28,7 @@ use tokio::time::timeout;
 use tower::BoxError;
 
 use self::http2_stream::Exchange;
+use self::large_head::LargeHeads;
 use self::state::{Room, State};
 use super::Request;
 use super::body::ResponseBody;
@@ -46,6 +51,7 @@ pub(super) struct Pool {
     state: Mutex<State>,
     /// Tells the dialing task that the state has changed.
     redial: Notify,
+    large_heads: LargeHeads,
     runtime: Handle,
 }
 
@@ -77,6 +83,7 @@ impl Pool {
             dialer,
             switch,
             redial: Notify::new(),
+            large_heads: LargeHeads::new(),
             runtime: Handle::current(),
         });
         pool.update(|_| ());
@@ -99,21 +106,49 @@ impl Pool {
         self.state.locked().is_full()
     }
 
-    /// Records the verdict of a check, which is why it failed if it did.
-    pub(super) fn on_check(&self, number: usize, failure: Option<String>) {
-        self.update(|state| match failure {
-            Some(cause) => state.failed_checks.insert(number, cause),
-            None => state.failed_checks.remove(&number),
-        });
+    /// Has the provider count as connecting until the check of this number has its first verdict.
+    pub(super) fn expect_check(&self, number: usize) {
+        self.update(|state| state.checks.insert(number, None));
     }
 
-    /// Sends at once if a connection has room, and otherwise when one does.
-    pub(super) fn send(self: &Arc<Self>, request: Request) -> Sending {
+    pub(super) fn on_check(&self, number: usize, verdict: Result<(), String>) {
+        self.update(|state| state.checks.insert(number, Some(verdict)));
+    }
+
+    /// Ready once every check has had a verdict (gRFC A17).
+    pub(super) fn poll_checked(&self, cx: &Context<'_>) -> Poll<()> {
+        let mut state = self.state.locked();
+        if !state.awaits_check() {
+            return Poll::Ready(());
+        }
+        state.register(cx.waker());
+        Poll::Pending
+    }
+
+    pub(super) fn send(self: &Arc<Self>, mut request: Request) -> Sending {
+        let (declared, body) = (
+            request.headers().get(CONTENT_LENGTH).cloned(),
+            request.body_mut(),
+        );
+        if let Some(Err(cause)) = declared.map(|length| body.declare_length(&length)) {
+            return Sending::failed(self.error(cause, Outcome::CallerFault));
+        }
         let is_upgrade = is_upgrade(&request);
         if is_upgrade && self.dialer.protocol == Some(Protocol::Http2) {
             let cause = "an upgrade needs HTTP/1.1, and the client speaks only HTTP/2";
             return Sending::failed(self.error(cause, Outcome::CallerFault));
         }
+        if !is_upgrade
+            && self.large_heads.untried(&request).is_some()
+            && self.state.locked().protocol == Some(Protocol::Http2)
+        {
+            return Sending::other(Arc::clone(self).try_large_head(request));
+        }
+        self.send_pooled(request, is_upgrade)
+    }
+
+    /// Sends at once if a connection has room, and otherwise when one does.
+    fn send_pooled(self: &Arc<Self>, request: Request, is_upgrade: bool) -> Sending {
         let room = self.state.locked().take_room(self, is_upgrade);
         match room {
             Some(room) => self.send_in(room, request),
@@ -187,7 +222,8 @@ impl Pool {
         if state.is_closed {
             return;
         }
-        let (cause, is_connecting) = (state.down_cause(), state.is_connecting());
+        let cause = state.down_cause();
+        let is_connecting = cause.is_none() && (state.is_connecting() || state.awaits_check());
         let is_known = cause.is_some() || state.protocol.is_some();
         if is_known && state.published.0.replace(cause.clone()).as_ref() != Some(&cause) {
             match &cause {

@@ -29,7 +29,8 @@ pub(super) struct State {
     pub(super) dial: Dial,
     /// Why it is down, if it has no connection and the last try at one failed.
     pub(super) unreachable: Option<Arc<str>>,
-    pub(super) failed_checks: BTreeMap<usize, String>,
+    /// Each check's latest verdict, by its number.
+    pub(super) checks: BTreeMap<usize, Option<Result<(), String>>>,
     pub(super) is_closed: bool,
     /// What the switch was last told: why it is down, and whether it is connecting.
     pub(super) published: (Option<Option<Arc<str>>>, bool),
@@ -63,7 +64,7 @@ impl State {
             protocol: None,
             dial: Dial::Now,
             unreachable: None,
-            failed_checks: BTreeMap::new(),
+            checks: BTreeMap::new(),
             is_closed: false,
             published: (None, false),
             failures: 0,
@@ -162,9 +163,13 @@ impl State {
     }
 
     pub(super) fn down_cause(&self) -> Option<Arc<str>> {
-        let check = || self.failed_checks.values().next();
+        let check = || (self.checks.values().flatten()).find_map(|verdict| verdict.as_ref().err());
         (self.unreachable.clone())
             .or_else(|| Some(format!("it failed its health check: {}", check()?).into()))
+    }
+
+    pub(super) fn awaits_check(&self) -> bool {
+        self.checks.values().any(Option::is_none)
     }
 
     pub(super) fn is_connecting(&self) -> bool {

@@ -29,6 +29,8 @@ pub(super) struct Stream {
     io: BoxIo,
     /// Set whenever the peer sends bytes or makes room for more.
     pub(super) was_heard: bool,
+    /// Bytes read since the connection's task last cleared this.
+    pub(super) bytes_read: usize,
     /// How far off the type of the peer's first frame is, until it has been read.
     to_first_type: Option<usize>,
     gathered: Vec<u8>,
@@ -44,6 +46,7 @@ impl Wire {
         Self(Arc::new(Mutex::new(Stream {
             io,
             was_heard: false,
+            bytes_read: 0,
             to_first_type: Some(SETTINGS_FRAME.0),
             gathered: Vec::new(),
             sent: 0,
@@ -120,6 +123,7 @@ impl AsyncRead for Wire {
             stream.to_first_type = offset.checked_sub(fresh.len());
         }
         stream.was_heard |= !fresh.is_empty();
+        stream.bytes_read += fresh.len();
         Poll::Ready(Ok(()))
     }
 }
