@@ -73,8 +73,8 @@ impl TestFleet {
             provider,
             CallKind::Ordinary,
             (Grant::default(), 1),
-            now,
-            true,
+            (now, true),
+            None,
         )
     }
 

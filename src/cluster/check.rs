@@ -86,7 +86,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Direct<S, Req> {
                 match service.poll_ready() {
                     Ok(()) => break service.call(request),
                     Err(NotReady::Gone) => return Err(Error::NoProvider { cause: None }),
-                    Err(NotReady::Pending) => {}
+                    Err(_) => {}
                 }
             }
             sleep(READY_POLL).await;

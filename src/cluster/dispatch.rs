@@ -130,7 +130,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         let (provider, readiness) = (&self.snapshot.fleet[index], self.readiness(index));
         let is_busy = (provider.state.availability).is_busy(self.cx.wakeup(readiness));
         match is_busy || self.cx.cost_ahead(readiness, self.ask.priority) > 0 {
-            true => Err(self.busy(index)),
+            true => Err(self.blocked(index, NotReady::Pending)),
             false => Ok(()),
         }
     }
@@ -143,14 +143,14 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         even_if_ejected: bool,
     ) -> Result<Reservation<'a, S, Req>, Blocked> {
         let provider = &self.snapshot.fleet[index];
-        let (service, waited) = self.lock_ready(index)?;
+        let (service, waited) = (self.lock_ready(index)).map_err(|why| self.blocked(index, why))?;
         // A reading from before the wait would grant a second burst.
         let fresh = waited.then(|| self.cx.at(self.cluster.context.clock.now()));
         let cx = fresh.as_ref().unwrap_or(self.cx);
         let circuit = &provider.state.circuit;
         let kind = (circuit.enter(cx.now))
             .or(even_if_ejected.then_some(CallKind::Ordinary))
-            .ok_or_else(|| self.down(index))?;
+            .ok_or_else(|| self.blocked(index, NotReady::Gone))?;
         let mut grant = Grant::default();
         if let Err(blocked) = self.pay(index, cx, &mut grant) {
             if kind == CallKind::Probe {
@@ -171,39 +171,36 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
 
     /// Locks a provider's service if it is ready. Also says whether that meant waiting for the lock.
     #[inline]
-    pub(super) fn lock_ready(
-        &self,
-        index: usize,
-    ) -> Result<(ServiceGuard<'a, S, Req>, bool), Blocked> {
-        let (endpoint, readiness) = (
-            &self.snapshot.members[index].endpoint,
-            self.readiness(index),
-        );
-        let busy = || self.busy(index);
-        if self.cx.cost_ahead(readiness, self.ask.priority) > 0 {
-            return Err(busy());
+    fn lock_ready(&self, index: usize) -> Result<(ServiceGuard<'a, S, Req>, bool), NotReady> {
+        if self.cx.cost_ahead(self.readiness(index), self.ask.priority) > 0 {
+            return Err(NotReady::Pending);
         }
+        let endpoint = &self.snapshot.members[index].endpoint;
         let (mut service, waited) = match endpoint.try_lock() {
             Some(service) => (service, false),
-            None if self.call.is_nested => {
-                let until = self.cx.now + LOCK_RETRY;
-                return Err(Blocked { until, ..busy() });
-            }
+            None if self.call.is_nested => return Err(NotReady::Locked),
             None => (endpoint.lock(), true),
         };
-        match service.poll_ready() {
-            Ok(()) => Ok((service, waited)),
-            Err(NotReady::Gone) => Err(self.down(index)),
-            Err(NotReady::Pending) => {
-                let availability = &self.snapshot.fleet[index].state.availability;
-                if let Some(wakeup) = self.cx.wakeup(readiness)
-                    && !availability.is_busy(Some(wakeup))
-                {
-                    // Its waker fired before the wake-up was left with it.
-                    wakeup.wake();
-                }
-                Err(busy())
-            }
+        service
+            .poll_ready()
+            .inspect_err(|&why| self.await_readiness(index, why))?;
+        Ok((service, waited))
+    }
+
+    /// Asks the service itself whether it is ready.
+    pub(super) fn check_service(&self, index: usize) -> Result<(), Blocked> {
+        (self.lock_ready(index).map(drop)).map_err(|why| self.blocked(index, why))
+    }
+
+    #[cold]
+    fn await_readiness(&self, index: usize, why: NotReady) {
+        let availability = &self.snapshot.fleet[index].state.availability;
+        if why == NotReady::Pending
+            && let Some(wakeup) = self.cx.wakeup(self.readiness(index))
+            && !availability.is_busy(Some(wakeup))
+        {
+            // Its waker fired before the wake-up was left with it.
+            wakeup.wake();
         }
     }
 
@@ -300,17 +297,16 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         Resource::of(self.snapshot.fleet[index].id | READINESS)
     }
 
-    #[cold]
-    fn busy(&self, index: usize) -> Blocked {
-        Blocked {
-            connected_by: self.snapshot.fleet[index].state.availability.connected_by(),
-            ..Blocked::on(self.readiness(index), Error::Busy)
+    #[inline]
+    fn blocked(&self, index: usize, why: NotReady) -> Blocked {
+        let mut blocked = Blocked::on(self.readiness(index), Error::Busy);
+        let availability = &self.snapshot.fleet[index].state.availability;
+        match why {
+            NotReady::Pending => blocked.connected_by = availability.connected_by(),
+            NotReady::Locked => blocked.until = self.cx.now + LOCK_RETRY,
+            NotReady::Gone => blocked.error = Error::NoProvider { cause: None },
         }
-    }
-
-    #[cold]
-    fn down(&self, index: usize) -> Blocked {
-        Blocked::on(self.readiness(index), Error::NoProvider { cause: None })
+        blocked
     }
 }
 
@@ -347,13 +343,10 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
         provider.state.on_sent();
         let paid = (self.grant, self.cost);
         let response = self.service.call(request);
-        let mut in_flight = InFlight::new(provider, self.kind, paid, now, snapshot.is_timed);
-        if let Some((upload_of, response)) = cluster.hooks.upload.zip(response.as_ref()) {
-            in_flight.upload = upload_of(response);
-        }
+        let upload = (cluster.hooks.upload).and_then(|upload_of| upload_of(response.as_ref()?));
         Sent {
             response,
-            in_flight,
+            in_flight: InFlight::new(provider, self.kind, paid, (now, snapshot.is_timed), upload),
         }
     }
 }

@@ -220,7 +220,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
         let ask = |index| {
             dispatch
                 .check_provider(index)
-                .and_then(|()| dispatch.lock_ready(index).map(drop))
+                .and_then(|()| dispatch.check_service(index))
         };
         let has_room = |&index: &usize| ask(index).map_err(|blocked| busy.note(blocked)).is_ok();
         let mut open: Vec<_> = (reach.iter().filter(has_room).map(|index| index as u32)).collect();

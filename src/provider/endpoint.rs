@@ -43,6 +43,8 @@ pub(crate) struct Endpoint<S, Req> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum NotReady {
     Pending,
+    /// Its lock is held, perhaps by this very thread.
+    Locked,
     Gone,
 }
 

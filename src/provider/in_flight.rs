@@ -41,14 +41,14 @@ impl InFlight {
         provider: &Provider,
         kind: CallKind,
         (grant, cost): (Grant, u32),
-        now: Time,
-        is_timed: bool,
+        (now, is_timed): (Time, bool),
+        upload: Option<Arc<UploadClock>>,
     ) -> Self {
         Self {
             state: Arc::clone(&provider.state),
             provider_id: provider.id,
             attempts: 1,
-            upload: None,
+            upload,
             is_timed: is_timed || grant.holds(),
             grant,
             sent: now,
