@@ -55,7 +55,6 @@ struct Idle {
 struct Link {
     /// Its sender, from the end of a call until hyper is ready for the next.
     finishing: Mutex<Option<Sender>>,
-    pool: std::sync::Weak<Pool>,
 }
 
 impl Http1Pool {
@@ -78,13 +77,13 @@ impl Http1Pool {
         self.connected > 0
     }
 
-    pub(super) fn take_idle(&mut self) -> Option<Lease> {
+    pub(super) fn take_idle(&mut self, pool: &Arc<Pool>) -> Option<Lease> {
         let now = (!self.idle.is_empty()).then(Instant::now)?;
         loop {
             let idle = self.idle.pop()?;
             if idle.sender.is_ready() && now < self.expiry(&idle) {
                 return Some(Lease {
-                    pool: idle.link.pool.upgrade()?,
+                    pool: Arc::clone(pool),
                     sender: Some(idle.sender),
                     link: idle.link,
                     is_new: false,
@@ -204,7 +203,6 @@ impl Slot {
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
         let link = Arc::new(Link {
             finishing: Mutex::new(None),
-            pool: Arc::downgrade(&self.pool),
         });
         self.pool.state.locked().http1.connected += 1;
         self.link = Some(Arc::clone(&link));

@@ -95,7 +95,7 @@ impl State {
                 let (lease, sender) = self.http2.take_stream(pool)?;
                 Some(Room::Stream(lease, sender))
             }
-            _ => (self.http1.take_idle().map(Room::Idle))
+            _ => (self.http1.take_idle(pool).map(Room::Idle))
                 .or_else(|| self.http1.take_slot(pool).map(Room::Unopened)),
         }
     }
