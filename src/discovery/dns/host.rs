@@ -83,16 +83,16 @@ impl HostResolver {
         name: Name,
         known: Option<Host>,
     ) -> Result<(Host, Duration), String> {
+        if let Ok(ip) = name.to_ascii().parse() {
+            let addresses = vec![(ip, None)];
+            return Ok((Host { addresses }, Duration::MAX));
+        }
         let listed = [RecordType::A, RecordType::AAAA].map(|kind| {
             let found = (self.hosts_file).lookup_static_host(&Query::query(name.clone(), kind));
             found.as_ref().map(addresses).unwrap_or_default()
         });
         let grace = known.as_ref().map_or(FIRST_GRACE, |_| LATER_GRACE);
         let known = known.unwrap_or_default();
-        if let Ok(ip) = name.to_ascii().parse() {
-            let addresses = vec![(ip, None)];
-            return Ok((Host { addresses }, Duration::MAX));
-        }
         if listed.iter().any(|family| !family.is_empty()) {
             return Ok((known.with(listed), Duration::MAX));
         }
