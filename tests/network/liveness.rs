@@ -72,9 +72,8 @@ async fn calls_on_a_dead_peer_end_within_a_minute_however_long_they_have_been_si
     let frozen = (0..700)
         .step_by(13)
         .map(|silent| (silent, Middlebox::freeze as fn(&Middlebox)));
-    // After three minutes only TCP's keep-alive tests the connection itself.
-    let lost = (0..180)
-        .step_by(7)
+    let lost = (0..700)
+        .step_by(17)
         .map(|silent| (silent, Middlebox::black_hole as _));
     for (silent, die) in frozen.chain(lost) {
         let middlebox = Middlebox::default();
@@ -131,19 +130,19 @@ async fn a_frozen_server_gets_no_call_after_15_s_and_returns_when_it_thaws() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_call_is_left_alone_with_no_pings_and_few_control_frames() {
+async fn a_silent_call_is_left_alone_with_no_pings_and_a_probe_each_half_minute() {
     let middlebox = Middlebox::default();
     let (server, transport) = behind(&middlebox);
     let client = Cluster::builder().http(transport).unwrap();
     assert_eq!(fetch(&client, at("/600")).await.unwrap(), "a");
     let sent = || [PING, SETTINGS].map(|kind| middlebox.frames_sent(kind));
-    assert_eq!(sent(), [0, 7]);
+    assert_eq!(sent(), [0, 21]);
 
     let connections = server.connections();
     sleep(secs(3600)).await;
     assert_eq!(
         (sent(), server.connections(), server.open_connections()),
-        ([0, 7], connections, 1)
+        ([0, 21], connections, 1)
     );
 }
 
@@ -222,7 +221,7 @@ async fn a_probe_behind_an_upload_ends_the_call_only_if_the_server_is_frozen() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_ping_that_follows_a_probes_answer_earns_no_more_probes() {
+async fn a_server_that_pings_after_each_probe_gets_few_of_them() {
     let middlebox = Middlebox::default();
     let mut listener = middlebox.network.listen("a");
     tokio::spawn(async move {
@@ -235,7 +234,7 @@ async fn a_ping_that_follows_a_probes_answer_earns_no_more_probes() {
         .http2_only();
     let call = Cluster::builder().http(transport).unwrap();
     assert!(tokio::time::timeout(secs(600), get(&call)).await.is_err());
-    assert_eq!(middlebox.frames_sent(SETTINGS), 7);
+    assert_eq!(middlebox.frames_sent(SETTINGS), 5);
 }
 
 /// As Tomcat does. It answers no request.

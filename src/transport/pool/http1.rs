@@ -3,6 +3,8 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -52,9 +54,13 @@ struct Idle {
 }
 
 /// What a connection's task shares with its calls.
+#[derive(Default)]
 struct Link {
     /// Its sender, from the end of a call until hyper is ready for the next.
     finishing: Mutex<Option<Sender>>,
+    /// Whether the task lets the other ready tasks run before it writes. tokio would run it straight
+    /// after its caller, and writes that go one by one each pay to wake the server.
+    must_yield: AtomicBool,
 }
 
 impl Http1Pool {
@@ -82,6 +88,8 @@ impl Http1Pool {
         loop {
             let idle = self.idle.pop()?;
             if idle.sender.is_ready() && now < self.expiry(&idle) {
+                let has_other_calls = self.connected > self.idle.len() + 1;
+                idle.link.must_yield.store(has_other_calls, Relaxed);
                 return Some(Lease {
                     pool: Arc::clone(pool),
                     sender: Some(idle.sender),
@@ -201,9 +209,7 @@ impl Slot {
             .max_header_size(max_bytes)
             .max_buf_size(max_bytes.max(400 << 10));
         let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-        let link = Arc::new(Link {
-            finishing: Mutex::new(None),
-        });
+        let link = Arc::new(Link::default());
         self.pool.state.locked().http1.connected += 1;
         self.link = Some(Arc::clone(&link));
         let runtime = self.pool.runtime.clone();
@@ -216,6 +222,10 @@ impl Slot {
     async fn drive(self, link: Arc<Link>, connection: impl Future) {
         let (mut connection, mut timer) = (pin!(connection), pin!(sleep(UNUSED_LIFE)));
         poll_fn(|cx| {
+            if link.must_yield.swap(false, Relaxed) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             if connection.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(());
             }

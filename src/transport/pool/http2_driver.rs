@@ -2,6 +2,7 @@
 //! its silence as each arrives.
 
 use std::future::poll_fn;
+use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -89,6 +90,7 @@ pub(super) async fn add(pool: &Arc<Pool>, stream: BoxIo) -> Result<(), BoxError>
         pings: keep_alive.and_then(|_| greeted.connection.ping_pong()),
         connection: greeted.connection,
         wire: greeted.wire,
+        uncompacted: 0,
         has_many_calls: false,
         shared,
         liveness: Liveness::new(keep_alive, now - began, now),
@@ -107,6 +109,8 @@ struct Driver {
     connection: Connection<Wire, Bytes>,
     pings: Option<PingPong>,
     wire: Wire,
+    /// Bytes read since unread frames were last joined.
+    uncompacted: usize,
     /// Whether it had several calls when the peer was last heard.
     has_many_calls: bool,
     shared: Arc<Shared>,
@@ -126,18 +130,18 @@ impl Driver {
             return Poll::Ready(());
         }
         let mut must_look = self.liveness.is_waiting();
-        let (was_heard, must_compact) = {
+        let (was_heard, bytes) = {
             let mut stream = self.wire.stream();
             stream.send(cx, self.has_many_calls);
-            let must_compact = stream.bytes_read >= COMPACT_EVERY;
-            stream.bytes_read %= COMPACT_EVERY;
-            (std::mem::take(&mut stream.was_heard), must_compact)
+            (take(&mut stream.was_heard), take(&mut stream.bytes_read))
         };
-        if must_compact {
+        self.uncompacted += bytes;
+        if self.uncompacted >= COMPACT_EVERY {
+            self.uncompacted = 0;
             self.shared.compact();
         }
         if was_heard {
-            self.on_heard();
+            self.on_heard(bytes);
         }
         if let Some(Poll::Ready(greeting)) =
             (self.greeting.as_mut()).map(|greeting| greeting.as_mut().poll(cx))
@@ -146,8 +150,7 @@ impl Driver {
             self.liveness.on_greeting(greeting, Instant::now());
             must_look = true;
         }
-        while std::mem::take(&mut must_look)
-            || (!self.is_resting && self.timer.as_mut().poll(cx).is_ready())
+        while take(&mut must_look) || (!self.is_resting && self.timer.as_mut().poll(cx).is_ready())
         {
             if self.look(cx).is_ready() {
                 return Poll::Ready(());
@@ -157,12 +160,12 @@ impl Driver {
     }
 
     /// `SETTINGS` and `GOAWAY` can only have come with a read.
-    fn on_heard(&mut self) {
+    fn on_heard(&mut self, bytes: usize) {
         let advertised = self.connection.max_concurrent_send_streams();
         let mut state = self.pool.state.locked();
         let link = state.http2.get(self.id);
         self.liveness
-            .on_heard(usage(link.as_deref()), Instant::now());
+            .on_heard(usage(link.as_deref()), bytes, Instant::now());
         let Some(link) = link else { return };
         self.has_many_calls = link.open > 1;
         let was = std::mem::replace(&mut link.advertised, advertised);

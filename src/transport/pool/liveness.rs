@@ -1,9 +1,10 @@
 //! Finding a dead HTTP/2 peer with no settings. This is plain data: it reads no clock and does no I/O.
 //!
 //! A silent peer is probed with a `SETTINGS` frame, which it must acknowledge and which, unlike a
-//! `PING`, gRPC servers do not ration. Some other servers ration every control frame, so in a long
-//! silence a fresh connection's greeting takes the place of later probes. It also decides
-//! when a probe may be stuck behind an upload. An idle connection is not probed until a call wants it.
+//! `PING`, gRPC servers do not ration. Tomcat rations every control frame, and is known by the ping
+//! that it adds to each answer. There a fresh connection's greeting takes the place of later probes.
+//! A greeting also decides when a probe may be stuck behind an upload. An idle connection is not
+//! probed until a call wants it.
 
 use std::time::Duration;
 
@@ -16,7 +17,9 @@ const STALE_AFTER: Duration = Duration::from_secs(10);
 /// How often a connection with only old, silent calls is tested.
 const TEST_EVERY: Duration = Duration::from_secs(30);
 /// Tomcat hangs up after about eight control frames with no data between them.
-const MAX_PROBES: u32 = 6;
+const MAX_ECHOED_PROBES: u32 = 5;
+/// The length of a bare answer to a probe.
+const ACK_BYTES: usize = 9;
 /// A probe that is unanswered for this and two handshakes' time costs the connection its new calls.
 const SUSPECT_AFTER: Duration = Duration::from_millis(500);
 /// One that is unanswered for this long costs it the calls that it has. It is gRPC's default.
@@ -70,7 +73,10 @@ pub(super) struct Liveness {
     /// When the probe that is unanswered was sent.
     probed: Option<Instant>,
     last_probe: Instant,
-    probes: u32,
+    /// How many bytes have come in answer to that.
+    answer_bytes: usize,
+    /// How many probes of this silence were answered with more than an acknowledgement.
+    echoed_probes: u32,
     /// While a probe is unanswered, when a greeting is next due.
     greet_at: Option<Instant>,
     is_frozen: bool,
@@ -94,7 +100,8 @@ impl Liveness {
             called: None,
             probed: None,
             last_probe: now,
-            probes: 0,
+            answer_bytes: 0,
+            echoed_probes: 0,
             greet_at: None,
             is_frozen: false,
             must_probe: false,
@@ -103,10 +110,13 @@ impl Liveness {
         }
     }
 
-    pub(super) fn on_heard(&mut self, usage: Usage, now: Instant) {
+    pub(super) fn on_heard(&mut self, usage: Usage, bytes: usize, now: Instant) {
         let is_own_word = self.probed.is_none() && now > self.last_probe + ECHO;
         if is_own_word || usage.opened != self.opened_when_heard {
-            self.probes = 0;
+            (self.answer_bytes, self.echoed_probes) = (0, 0);
+        } else if self.answer_bytes <= ACK_BYTES {
+            self.answer_bytes += bytes;
+            self.echoed_probes += u32::from(self.answer_bytes > ACK_BYTES);
         }
         (self.heard, self.tested, self.opened_when_heard) = (now, now, usage.opened);
         (self.called, self.probed) = (None, None);
@@ -152,7 +162,7 @@ impl Liveness {
         let action = match () {
             () if ping_at.is_some_and(|at| now >= at) => Action::Ping,
             () if usage.is_wanted || is_unanswered || self.must_probe => Action::Probe,
-            () if is_due && self.probes < MAX_PROBES => Action::Probe,
+            () if is_due && self.echoed_probes < MAX_ECHOED_PROBES => Action::Probe,
             () if is_due => {
                 self.tested = now;
                 return Action::Greet;
@@ -163,7 +173,7 @@ impl Liveness {
             }
         };
         (self.probed, self.last_probe) = (Some(now), now);
-        (self.probes, self.is_frozen) = (self.probes.saturating_add(1), false);
+        (self.answer_bytes, self.is_frozen) = (0, false);
         self.greet_at = Some(now + DEAD_AFTER - GREETING_TIMEOUT);
         action
     }
