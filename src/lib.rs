@@ -72,6 +72,7 @@ mod time;
 mod trace;
 #[cfg(feature = "http")]
 pub mod transport;
+mod verdict;
 
 pub use self::cluster::{
     Attempt, Builder, Cluster, Completion, Delivery, Direct, FailBack, FailBackService, Handle,
@@ -80,9 +81,10 @@ pub use self::cluster::{
 pub use self::discovery::Update;
 pub use self::error::{ConfigError, ConfigErrorKind, Error, Refusal, UpdateError};
 pub use self::key::Key;
-pub use self::policy::{CallOptions, CallPolicy, Failover, Hedge};
+pub use self::policy::{Backoff, CallOptions, CallPolicy, Failover, Hedge, RetryOn};
 pub use self::provider::{
     Description, DownSwitch, InFlight, Percentiles, Provider, ProviderService, Subset,
 };
 pub use self::report::{AnsweredBy, CallReport, Outcome};
 pub use self::time::{Clock, Time};
+pub use self::verdict::Verdict;

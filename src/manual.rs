@@ -24,6 +24,9 @@ pub mod limits {}
 #[doc = include_str!("../docs/observability.md")]
 pub mod observability {}
 
+#[doc = include_str!("../docs/retries.md")]
+pub mod retries {}
+
 #[doc = include_str!("../docs/routing.md")]
 pub mod routing {}
 

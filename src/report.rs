@@ -21,6 +21,11 @@ pub enum Outcome {
     /// The provider did not act and did nothing wrong, as when it was recycling the connection.
     /// The call is sent again, perhaps to the same provider.
     Unprocessed,
+    /// The provider is full, as a 429 says. It is avoided, and never ejected for it. It may have
+    /// acted, so the call is repeated only if it is marked safe.
+    Refused,
+    /// The provider is full, and says that it did not act. The call goes to another provider.
+    Shed,
 }
 
 impl Outcome {
@@ -30,7 +35,13 @@ impl Outcome {
         matches!(self, Self::ProviderFault | Self::NeverSent)
     }
 
-    /// The default verdict.
+    /// Whether the provider said that it is full.
+    #[inline]
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Self::Refused | Self::Shed)
+    }
+
+    /// `Ok` is a success, and `Err` is the provider's fault.
     #[inline]
     pub(crate) fn of<T, E>(result: &Result<T, E>) -> Self {
         match result {

@@ -25,7 +25,8 @@ const BUILT_IN: &[(&str, &str)] = &built_in![
     "uniform",
     "black-hole",
     "cold-start",
-    "canary"
+    "canary",
+    "remote-zone-2ms"
 ];
 
 fn parse(&(name, text): &(&str, &str)) -> Result<Scenario, BoxError> {
@@ -34,7 +35,7 @@ fn parse(&(name, text): &(&str, &str)) -> Result<Scenario, BoxError> {
 
 pub fn listing() -> Result<String, BoxError> {
     let line =
-        |entry: &(&str, &str)| Ok(format!("{:<12} {}\n", entry.0, parse(entry)?.description));
+        |entry: &(&str, &str)| Ok(format!("{:<16} {}\n", entry.0, parse(entry)?.description));
     BUILT_IN.iter().map(line).collect()
 }
 

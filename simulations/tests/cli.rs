@@ -340,6 +340,13 @@ fn the_default_strategy_meets_its_targets() {
         Rows::of(&["canary"]).get("default", "watched_share"),
         0.03..=0.07,
     );
+    let zones = Rows::of(&["remote-zone-2ms"]);
+    assert_eq!(zones.get("prefer-zone", "error_rate"), [0.0; 2]);
+    assert!(zones.get("prefer-zone", "watched_share")[0] < 0.05);
+    assert_within(
+        zones.ratios("prefer-zone", &["oracle"], "p99_ms"),
+        0.0..=1.3,
+    );
     let hole = Rows::of(&["black-hole"]);
     assert!(
         hole.get("default", "error_rate")[0] <= 0.001

@@ -1,8 +1,10 @@
 //! The providers that one call may go to.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::fmt;
 
+use crate::health::Reach;
 use crate::provider::{FleetContext, Provider, Subset, WARM};
 use crate::random::{Random, below};
 use crate::time::Time;
@@ -26,10 +28,11 @@ pub struct Candidates<'a> {
     pub(crate) filter: Option<(&'a dyn Fn(usize) -> bool, &'a Self)>,
     /// The only indexes worth looking at, in ascending order, when those are known.
     pub(crate) shortlist: Option<&'a [u32]>,
-    /// Whether ejected providers are candidates too.
-    pub(crate) allows_ejected: bool,
-    /// If nobody is ejected or in slow start, each draw is spared a cache miss.
-    pub(crate) has_ejected_or_cold: bool,
+    pub(crate) reach: Reach,
+    /// Where the call keeps the hash of its key.
+    pub(crate) key: Option<&'a Cell<Option<u64>>>,
+    /// If nobody has a penalty or is in slow start, each draw is spared a cache miss.
+    has_penalties_or_cold: bool,
 }
 
 impl<'a> Candidates<'a> {
@@ -49,8 +52,9 @@ impl<'a> Candidates<'a> {
             strategy: 0,
             filter: None,
             shortlist: None,
-            allows_ejected: false,
-            has_ejected_or_cold: context.has_ejected_or_cold(now),
+            reach: Reach::Well,
+            key: None,
+            has_penalties_or_cold: context.has_penalties_or_cold(now),
         }
     }
 
@@ -99,6 +103,24 @@ impl<'a> Candidates<'a> {
             filter: Some((test, self)),
             ..*self
         }
+    }
+
+    /// Without the providers that give far more client errors than the others, as a misconfigured one
+    /// does. `None` if there can be none of those. The strategy must [use latency](super::LoadBalance::uses_latency).
+    #[inline]
+    pub fn unsuspected(&self) -> Option<Self> {
+        (self.has_penalties_or_cold && self.reach == Reach::Well).then_some(Self {
+            reach: Reach::Unsuspected,
+            ..*self
+        })
+    }
+
+    /// Says that the call's key, of which this is a hash, decides where it goes. A strategy that
+    /// hashes calls this first. A key that fails again and again then counts once against its
+    /// provider, and moves no other key.
+    #[inline]
+    pub fn set_key(&self, hash: u64) {
+        self.key.inspect(|key| key.set(Some(hash)));
     }
 
     /// Whether some providers that are up are left out, as on a retry or after a busy first pick.
@@ -186,7 +208,7 @@ impl<'a> Candidates<'a> {
 
     #[inline]
     fn warmth(&self, index: usize) -> u32 {
-        match self.has_ejected_or_cold {
+        match self.has_penalties_or_cold {
             true => self.fleet[index].state.slow_start.at(self.now),
             false => WARM,
         }
@@ -196,9 +218,9 @@ impl<'a> Candidates<'a> {
     #[inline]
     fn admits(&self, index: usize) -> bool {
         let state = &self.fleet[index].state;
-        let ignores_circuit = self.allows_ejected || !self.has_ejected_or_cold;
+        let key = || self.key.and_then(Cell::get);
         !state.availability.is_down()
-            && (ignores_circuit || state.circuit.admits_at() <= self.now)
+            && (!self.has_penalties_or_cold || state.admits(self.reach, key(), self.now))
             && (self.filter.is_none() || self.passes_filters(index))
     }
 

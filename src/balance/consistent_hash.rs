@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ring::{Ring, RingLayout};
+use super::ring::{Probes, Ring, RingLayout};
 use super::{Candidates, LoadBalance, Pick};
 use crate::error::{ConfigError, ensure};
 use crate::key::{Key, KeyFn};
@@ -81,7 +81,7 @@ impl<Req> ConsistentHash<Req> {
     /// The owner of `key` among the routed providers that pass `test`.
     fn owner_among(
         &self,
-        key: &[u8],
+        key: Probes,
         candidates: &Candidates<'_>,
         test: impl Fn(usize) -> bool,
     ) -> Option<usize> {
@@ -124,7 +124,12 @@ impl<Req> ConsistentHash<Req> {
         })
     }
 
-    fn bounded_owner(&self, key: &[u8], candidates: &Candidates<'_>, factor: f64) -> Option<usize> {
+    fn bounded_owner(
+        &self,
+        key: Probes,
+        candidates: &Candidates<'_>,
+        factor: f64,
+    ) -> Option<usize> {
         let (fleet, table) = (candidates.fleet(), self.table(candidates));
         let fair = factor * (table.load(fleet, candidates.subset()) + 1) as f64
             / candidates.subset().weight() as f64;
@@ -149,6 +154,8 @@ impl<Req: 'static> LoadBalance<Req> for ConsistentHash<Req> {
         let Some(key) = key.bytes() else {
             return candidates.draw().map(Pick::Prefer);
         };
+        let key = self.ring.layout().probes_of(key);
+        candidates.set_key(key.hash);
         let owner = (self.load_factor)
             .and_then(|factor| self.bounded_owner(key, candidates, factor))
             .or_else(|| {

@@ -10,8 +10,6 @@ use crate::error::{ConfigError, ensure};
 use crate::provider::{NEGLIGIBLE_NANOS, Provider};
 use crate::time::Time;
 
-/// A provider that fails every call looks this many times slower, however fast it fails.
-const FAILURE_PENALTY: f32 = 100.0;
 /// How much better a provider of another weight must be. At 1, a light one would win every time
 /// that a heavy one had a single call in flight.
 const MARGIN: f32 = 1.3;
@@ -19,8 +17,9 @@ const MARGIN: f32 = 1.3;
 const FILTERED_SAMPLE: usize = 4;
 
 /// Draws a provider by weight, and keeps it if it is idle and about as quick as the fleet. If not,
-/// further draws replace it when they are clearly better by calls in flight, recent latency and
-/// recent failures. What it has learned of a provider fades in a minute without calls, and in a
+/// further draws replace it when they are clearly better by calls in flight and recent latency. It
+/// also avoids a provider that gives far more client errors than the others. What it has learned
+/// of a provider fades in a minute without calls, and in a
 /// few minutes under a trickle of them.
 #[derive(Clone, Copy, Debug)]
 pub struct LatencyAware {
@@ -130,12 +129,18 @@ impl<Req> LoadBalance<Req> for LatencyAware {
     #[inline]
     fn pick(&self, _: &Req, candidates: &Candidates<'_>) -> Option<Pick> {
         let (fleet, now) = (candidates.fleet(), candidates.now());
-        let drawn = candidates.draw()?;
+        let unsuspected = candidates.unsuspected();
+        let first_choice = (unsuspected.as_ref()).and_then(|own| Some((own, own.draw()?)));
+        let may_be_on_trial = first_choice.is_some();
+        let (candidates, drawn) = match first_choice {
+            Some(found) => found,
+            None => (candidates, candidates.draw()?),
+        };
         let is_plainly_good = self.sample.is_some()
             && fleet[drawn].in_flight() == 0
             && fleet[drawn].state.is_as_good_as_fleet(self.tolerance);
-        // Only a call can clear an ejected provider's bad record.
-        if is_plainly_good || fleet[drawn].is_ejected() {
+        // Only a call can clear a provider's bad record.
+        if is_plainly_good || may_be_on_trial && fleet[drawn].has_penalty(now) {
             return Some(Pick::Prefer(drawn));
         }
         let first = Load::of(&fleet[drawn], now);
@@ -187,11 +192,10 @@ impl Load {
             recent.nanos + NEGLIGIBLE_NANOS,
             recent.typical + NEGLIGIBLE_NANOS,
         );
-        let penalty = FAILURE_PENALTY * recent.failure_rate * recent.failure_rate;
         Self {
             weight: provider.weight() as f32,
             in_flight: provider.in_flight() as u32 as f32,
-            latency: latency + latency.max(typical) * penalty,
+            latency,
             typical,
         }
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::candidates::Candidates;
-use crate::health::CallKind;
+use crate::health::{CallKind, Placement};
 use crate::limit::Grant;
 use crate::provider::{Description, FleetContext, InFlight, Metering, Provider, State, Subset};
 use crate::random::Random;
@@ -71,7 +71,11 @@ impl TestFleet {
         provider.state.on_sent();
         InFlight::new(
             provider,
-            CallKind::Ordinary,
+            Placement {
+                kind: CallKind::Ordinary,
+                key: None,
+                is_repeat: false,
+            },
             (Grant::default(), 1),
             (now, true),
             None,

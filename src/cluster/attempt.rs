@@ -9,7 +9,7 @@ use pin_project_lite::pin_project;
 use tower::Service;
 
 use super::dispatch::reserve;
-use super::state::{Blocked, CallState, CallTicket, ClusterState, QueuedCall, Sent};
+use super::state::{Blocked, CallState, CallTicket, ClusterState, Dequeued, QueuedCall, Sent};
 use crate::discovery::Snapshot;
 use crate::error::Error;
 use crate::health::Classifier;
@@ -21,6 +21,7 @@ use crate::report::Outcome;
 use crate::sync::contain;
 use crate::time::Time;
 use crate::trace::event;
+use crate::verdict::{Ending, Verdict};
 
 pin_project! {
     #[project = Stage]
@@ -40,14 +41,14 @@ pin_project! {
 pub(super) struct AttemptResult<S: Service<Req>, Req> {
     pub(super) result: Result<S::Response, Error<S::Error>>,
     /// `None` if no provider was given the attempt.
-    pub(super) outcome: Option<Outcome>,
+    pub(super) verdict: Option<Verdict>,
 }
 
 impl<S: Service<Req>, Req> AttemptResult<S, Req> {
     pub(super) fn unsent(error: Error<Infallible>) -> Self {
         Self {
             result: Err(error.map_provider(|never| match never {})),
-            outcome: None,
+            verdict: None,
         }
     }
 }
@@ -108,11 +109,25 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
             }
         }
         if !blocked.is_worth_waiting(now, terms.deadline.min(now + terms.bounds.max_wait)) {
-            return Self::refused(blocked, cluster, now);
+            return Self::last_resort(queued, blocked);
         }
         Self::Queued {
             ticket: (cluster.enqueue)(queued, terms, blocked),
             cluster: Arc::clone(cluster),
+        }
+    }
+
+    /// Refuses the call, unless a provider that has a penalty can take it now.
+    #[cold]
+    fn last_resort(mut queued: QueuedCall<S, Req>, blocked: Blocked) -> Self {
+        let cluster = Arc::clone(&queued.cluster);
+        let now = cluster.context.clock.now();
+        queued.call.is_last_resort = true;
+        let cx = AdmitContext::newcomer(&cluster.context.queue, now);
+        let sent = (queued.has_last_resort(&blocked)).then(|| contain(|| queued.admit(&cx).ok()));
+        match sent.flatten().flatten() {
+            Some(sent) => Self::sent(sent, &cluster),
+            None => Self::refused(blocked, &cluster, now),
         }
     }
 
@@ -172,7 +187,7 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
     pub(super) fn time_out(self: Pin<&mut Self>, is_at_fault: bool) -> AttemptResult<S, Req> {
         let mut timed_out = AttemptResult::unsent(Error::TimedOut);
         if let Stage::Sent { in_flight, .. } = self.project() {
-            timed_out.outcome = Some(Outcome::ProviderFault);
+            timed_out.verdict = Some(Verdict::timed_out());
             (in_flight.iter_mut()).for_each(|in_flight| in_flight.time_out(is_at_fault));
         }
         timed_out
@@ -184,7 +199,8 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
         if let Stage::Queued { ticket, cluster } = self.as_mut().project() {
             let verdict = ready!(Pin::new(ticket).poll(cx));
             let next = match verdict.unwrap_or(Err(Blocked::for_good(Error::Panicked))) {
-                Ok(sent) => Self::sent(sent, cluster),
+                Ok(Dequeued::Sent(sent)) => Self::sent(sent, cluster),
+                Ok(Dequeued::ForLastResort(call)) => Self::last_resort(call.0, call.1),
                 Err(blocked) => Self::refused(blocked, cluster, cluster.context.clock.now()),
             };
             self.set(next);
@@ -212,21 +228,25 @@ impl<S: ProviderService<Req>, Req> Future for AttemptFuture<S, Req> {
             }
             Stage::Queued { .. } => return Poll::Pending,
         };
-        let (result, outcome) = match contain(|| Some(response?.poll(cx))).flatten() {
+        let (result, verdict) = match contain(|| Some(response?.poll(cx))).flatten() {
             Some(Poll::Pending) => return Poll::Pending,
             Some(Poll::Ready(result)) => {
-                let outcome = contain(|| classifier.classify(&result));
-                let outcome = outcome.unwrap_or(Outcome::CallerFault);
-                (result.map_err(Error::Provider), outcome)
+                let verdict = contain(|| classifier.classify(&result));
+                let verdict = verdict.unwrap_or(Outcome::CallerFault.into());
+                (result.map_err(Error::Provider), verdict)
             }
-            None => (Err(Error::Panicked), Outcome::ProviderFault),
+            None => {
+                let mut verdict = Verdict::from(Outcome::ProviderFault);
+                verdict.ending = Ending::Error;
+                (Err(Error::Panicked), verdict)
+            }
         };
         if let Some(in_flight) = in_flight {
-            in_flight.on_response(outcome);
+            in_flight.on_response(&verdict, result.as_ref().err().map(|error| error as _));
         }
         Poll::Ready(AttemptResult {
             result,
-            outcome: Some(outcome),
+            verdict: Some(verdict),
         })
     }
 }
@@ -241,6 +261,15 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> QueuedCall<S, Req> 
 }
 
 impl<S: ProviderService<Req>, Req> QueuedCall<S, Req> {
+    fn has_last_resort(&self, blocked: &Blocked) -> bool {
+        let context = &self.cluster.context;
+        let now = context.clock.now();
+        matches!(blocked.error, Error::Busy | Error::TooCostly)
+            && self.call.may_fall_back
+            && now < self.call.expiry
+            && context.detector.has_penalties(now)
+    }
+
     /// Tries the call on the newest snapshot, and so under the newest limits and strategy.
     fn admit(&mut self, cx: &AdmitContext<'_>) -> Result<Sent<S::Future>, Blocked> {
         let (cluster, call) = (&*self.cluster, &self.call);
@@ -266,10 +295,17 @@ impl<S: ProviderService<Req>, Req> QueuedCall<S, Req> {
 }
 
 impl<S: ProviderService<Req>, Req: Send> Admit for QueuedCall<S, Req> {
-    type Permit = Sent<S::Future>;
+    type Permit = Dequeued<S, Req>;
     type Error = Error<Infallible>;
 
     fn admit(&mut self, cx: &AdmitContext<'_>) -> Result<Self::Permit, Blocked> {
-        QueuedCall::admit(self, cx)
+        QueuedCall::admit(self, cx).map(Dequeued::Sent)
+    }
+
+    fn give_up(self, blocked: Blocked) -> Result<Self::Permit, Blocked> {
+        match self.has_last_resort(&blocked) {
+            true => Ok(Dequeued::ForLastResort(Box::new((self, blocked)))),
+            false => Err(blocked),
+        }
     }
 }

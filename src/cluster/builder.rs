@@ -17,13 +17,14 @@ use crate::discovery::{
     Change, Edit, Reconciler, Resolver, Source, follow_discover, follow_resolver,
 };
 use crate::error::{ConfigError, ensure, ensure_span};
-use crate::health::Classifier;
+use crate::health::{Classifier, classify_any};
 use crate::policy::{CallPolicy, Layers, Rules, call_setters, rule_setters};
 use crate::provider::connection::{ConnectionSettings, NEEDS_TRANSPORT};
 use crate::provider::{Description, DownReason, FleetContext, Metering, ProviderService};
 use crate::random::Random;
 use crate::report::{CallReport, Outcome};
 use crate::time::Clock;
+use crate::verdict::Verdict;
 
 /// The settings of a [`Cluster`]. Finish with [`list`](Self::list), [`resolve`](Self::resolve) or
 /// [`discover`](Self::discover), inside a tokio runtime; a bad setting is an error there.
@@ -50,7 +51,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
         let settings = Settings {
             layers: Layers::default(),
             hooks: Hooks {
-                classifier: Classifier::default(),
+                classifier: Classifier::new(classify_any),
                 edits: Vec::new(),
                 timeouts: Vec::new(),
                 deadlines: Vec::new(),
@@ -85,7 +86,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         &mut self.settings.connection
     }
 
-    fn rules(&mut self) -> &mut Rules<Req> {
+    pub(crate) fn rules(&mut self) -> &mut Rules<Req> {
         self.layers().builder.rules()
     }
 
@@ -138,19 +139,33 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         self
     }
 
-    /// Judges each result, for latency, health and retries alike. By default `Ok` is a success and
-    /// `Err` is the provider's fault.
-    pub fn classify(
+    /// Judges each result, with an [`Outcome`] or a [`Verdict`]. By default `Ok` is a success and `Err`
+    /// is the provider's fault, and the HTTP and gRPC clients go by the status.
+    pub fn classify<V: Into<Verdict>>(
         mut self,
-        classify: impl Fn(&Result<S::Response, S::Error>) -> Outcome + Send + Sync + 'static,
+        classify: impl Fn(&Result<S::Response, S::Error>) -> V + Send + Sync + 'static,
     ) -> Self {
-        self.settings.hooks.classifier = Classifier::new(classify);
+        self.settings.hooks.classifier.set(classify);
         self
     }
 
+    /// Extends the classifier: `revise` is given each result and the outcome so far, and has the last word.
+    pub fn reclassify<V: Into<Verdict>>(
+        mut self,
+        revise: impl Fn(&Result<S::Response, S::Error>, Outcome) -> V + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.hooks.classifier.push(revise);
+        self
+    }
+
+    /// The classifier that comes before the user's.
     #[cfg(feature = "http")]
-    pub(crate) fn has_classifier(&self) -> bool {
-        !self.settings.hooks.classifier.is_default()
+    pub(crate) fn classify_first(
+        mut self,
+        classify: fn(&Result<S::Response, S::Error>) -> Verdict,
+    ) -> Self {
+        self.settings.hooks.classifier.built_in = classify;
+        self
     }
 
     /// Gives `observe` the provider's name and the report of every attempt, as it ends.

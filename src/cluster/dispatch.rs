@@ -8,7 +8,7 @@ use super::state::{Blocked, CallState, ClusterState, Sent};
 use crate::balance::{Candidates, LoadBalance};
 use crate::discovery::Snapshot;
 use crate::error::Error;
-use crate::health::CallKind;
+use crate::health::{CallKind, Placement, Reach};
 use crate::limit::{Ask, Demand, Denial, Grant, Limiter, LimiterSet};
 use crate::policy::{LimitKind, Resolved};
 use crate::provider::{InFlight, NotReady, Provider, ProviderService, ServiceGuard, Subset};
@@ -88,7 +88,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
             let candidates = self.candidates(&subset);
             let pick = self.strategy().pick(self.request, &candidates);
             if let Some(pick) = pick.filter(|pick| candidates.contains(pick.index())) {
-                match self.claim(pick.index(), false) {
+                match self.claim(pick.index(), Reach::Well) {
                     Ok(reservation) => return Ok(reservation),
                     Err(blocked) => failed = Some((pick, blocked)),
                 }
@@ -104,7 +104,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
             now: self.cx.now,
             seed: &|| self.call.seed(&self.cluster.random),
             tried: &self.call.tried,
-            has_room: &|index| self.check_provider(index).is_ok(),
+            has_room: &|index| self.will_have_room(index),
         };
         run(&self.snapshot.chain, context)
     }
@@ -120,7 +120,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
             context, random, ..
         } = self.cluster;
         let mut all = Candidates::new(&self.snapshot.fleet, subset, context, random, self.cx.now);
-        all.strategy = self.policy.strategy();
+        (all.strategy, all.key) = (self.policy.strategy(), Some(&self.call.key));
         all
     }
 
@@ -135,12 +135,19 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         }
     }
 
+    /// Whether a provider has room, or lacks only a connection or a store's answer that is on its way.
+    fn will_have_room(&self, index: usize) -> bool {
+        self.check_provider(index).err().is_none_or(|blocked| {
+            blocked.patience == Patience::Answer || self.cx.now < blocked.connected_by
+        })
+    }
+
     /// Readies one provider for the call. Tokens are taken last, so none is spent on a call not sent.
     #[inline]
     pub(super) fn claim(
         &self,
         index: usize,
-        even_if_ejected: bool,
+        reach: Reach,
     ) -> Result<Reservation<'a, S, Req>, Blocked> {
         let provider = &self.snapshot.fleet[index];
         let mut waited = false;
@@ -153,17 +160,22 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         // A reading from before the wait would grant a second burst.
         let fresh = waited.then(|| self.cx.at(self.cluster.context.clock.now()));
         let cx = fresh.as_ref().unwrap_or(self.cx);
-        let circuit = &provider.state.circuit;
-        let kind = (circuit.enter(cx.now))
-            .or(even_if_ejected.then_some(CallKind::Ordinary))
-            .ok_or_else(|| self.blocked(index, NotReady::Gone))?;
+        let (health, detector) = (&provider.state.health, &self.cluster.context.detector);
+        let kind = match detector.has_penalties(cx.now) && health.has_penalty(cx.now) {
+            true => (health.enter(reach, detector.good_calls(), cx.now))
+                .ok_or_else(|| self.blocked(index, NotReady::Gone))?,
+            false => CallKind::Ordinary,
+        };
         let mut grant = Grant::default();
         if let Err(blocked) = self.pay(index, cx, &mut grant) {
             if kind == CallKind::Probe {
-                circuit.free_probe();
+                health.circuit.free_probe();
                 self.cluster.context.note_change();
             }
             return Err(blocked);
+        }
+        if kind != CallKind::Ordinary {
+            health.on_sent(kind, cx.now);
         }
         Ok(Reservation {
             service,
@@ -338,6 +350,7 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
             let left = |until: Time| (until != Time::NEVER).then(|| until.since(now));
             let attempt = Attempt {
                 number: call.number,
+                repeats: call.repeats,
                 provider,
                 elapsed: now.since(call.began),
                 time_left: left(call.attempt_expiry(now)),
@@ -358,9 +371,21 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
         let paid = (self.grant, self.cost);
         let response = self.service.call(request);
         let upload = (cluster.hooks.upload).and_then(|upload_of| upload_of(response.as_ref()?));
+        let placement = Placement {
+            kind: self.kind,
+            key: call.key.get(),
+            is_repeat: call.repeats > 0,
+        };
+        // Calls with a time limit teach how long calls usually take, and so do all that cross a network.
+        let is_timed =
+            snapshot.is_timed || call.expiry != Time::NEVER || cluster.hooks.upload.is_some();
+        let mut in_flight = InFlight::new(provider, placement, paid, (now, is_timed), upload);
+        if call.callers_expiry != Time::NEVER {
+            in_flight.set_callers_limit(call.callers_expiry);
+        }
         Sent {
             response,
-            in_flight: InFlight::new(provider, self.kind, paid, (now, snapshot.is_timed), upload),
+            in_flight,
         }
     }
 }

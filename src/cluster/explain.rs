@@ -7,7 +7,7 @@ use super::service::Cluster;
 use super::state::CallState;
 use crate::discovery::Snapshot;
 use crate::limit::Demand;
-use crate::policy::{LimitGroups, LimitKind, Matches, Parallel};
+use crate::policy::{LimitGroups, LimitKind, Matches, Parallel, RetryOn};
 use crate::provider::ProviderService;
 use crate::queue::AdmitContext;
 use crate::route::{self, Chain, Explanation};
@@ -42,6 +42,12 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
             ("deadline", or_none(policy.deadline())),
             ("idle_timeout", or_none(policy.idle_timeout())),
             ("retries", retries.to_string()),
+            (
+                "retry_on",
+                format!("{:?}", policy.retry_on().unwrap_or(&RetryOn::DEFAULT)),
+            ),
+            ("backoff", or_none(policy.backoff())),
+            ("resend_refused", policy.resends_refused().to_string()),
             ("repeatable", policy.is_repeatable(request).to_string()),
             ("hedge", or_none(hedge)),
             ("fork", or_none(fork)),
@@ -60,6 +66,7 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
             ("cost", demand.cost.to_string()),
             ("priority", demand.priority.to_string()),
             ("max_wait", format!("{:?}", policy.max_wait())),
+            ("wait_for_ready", policy.waits_for_ready().to_string()),
         ];
         let explain =
             |chain: &Chain<Req>, context: route::Context<'_>| chain.explain(request, context);

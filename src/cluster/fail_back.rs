@@ -79,8 +79,8 @@ impl<Req, E> FailBack<Req, E> {
             // A call that timed out in the queue may have been sent in that very moment.
             None if matches!(error, Some(Error::TimedOut)) => is_repeatable(),
             None => !matches!(error, Some(Error::Closed | Error::TooCostly)),
-            Some(Outcome::NeverSent | Outcome::Unprocessed) => true,
-            Some(Outcome::ProviderFault) => is_repeatable(),
+            Some(Outcome::NeverSent | Outcome::Unprocessed | Outcome::Shed) => true,
+            Some(Outcome::ProviderFault | Outcome::Refused) => is_repeatable(),
             Some(Outcome::Success | Outcome::CallerFault) => false,
         }
     }

@@ -1,4 +1,4 @@
-//! One call: its policy, its deadline, and the race between its attempts.
+//! One call: its policy, its first attempt and its reply.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -7,19 +7,18 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
-use tokio::time::Sleep;
 
-use super::attempt::{AttemptFuture, AttemptResult};
+use super::attempt::AttemptFuture;
 use super::completion::{Completion, OnResponse};
-use super::retry::{Reason, RetryState};
+use super::retry::RetryState;
 use super::state::{Blocked, CallState, ClusterState};
+use super::supervisor::Supervisor;
 use crate::error::Error;
-use crate::health::RetryBudget;
 use crate::policy::{CallOptions, Matches};
 use crate::provider::{InFlight, ProviderService};
 use crate::report::{AnsweredBy, Outcome};
 use crate::sync::contain;
-use crate::time::{Clock, Time};
+use crate::time::Time;
 
 pin_project! {
     /// The future of a [`Cluster`](crate::Cluster). Dropping it cancels the call.
@@ -82,17 +81,8 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
                 attempts = Attempts::One { attempt };
                 return;
             }
-            let call = Some(Box::pin(Supervisor {
-                first: Some(attempt),
-                later: Vec::new(),
-                timer: None,
-                timer_set_for: Time::NEVER,
-                clock: cluster.context.clock.clone(),
-                now,
-                call,
-                retry,
-                failure: None,
-            }));
+            let clock = cluster.context.clock.clone();
+            let call = Some(Box::pin(Supervisor::new(attempt, call, retry, clock)));
             attempts = Attempts::Supervised { call };
         };
         if contain(start).is_none() {
@@ -130,7 +120,7 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
                 supervisor = call.as_mut().expect("polled after completion");
                 (last, winner) = ready!(supervisor.as_mut().poll(cx));
                 if let Some(winner) = &mut winner {
-                    winner.attempts = supervisor.call.number;
+                    winner.attempts = supervisor.attempts();
                 }
                 // This cancels any attempts that lost.
                 *call = None;
@@ -143,7 +133,7 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
             }
             guard.take()
         });
-        let inspected = inspect(last.outcome, in_flight.as_ref());
+        let inspected = inspect(last.verdict.map(|own| own.outcome), in_flight.as_ref());
         let reply = last.result.map(|response| {
             let in_flight = in_flight.expect("a response comes with its guard");
             this.completion.track(in_flight, response)
@@ -166,171 +156,5 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> Future
 impl<S: ProviderService<Req>, Req, C> fmt::Debug for ResponseFuture<S, Req, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
-
-/// An attempt that has ended, with its guard.
-type Ended<S, Req> = (AttemptResult<S, Req>, Option<InFlight>);
-
-pin_project! {
-    /// A call that has a deadline or may have further attempts. One timer serves all of them.
-    #[project = Supervising]
-    struct Supervisor<S, Req> where S: ProviderService<Req> {
-        // An attempt that has ended is `None`. The first is kept here to spare it an allocation.
-        #[pin]
-        first: Option<AttemptFuture<S, Req>>,
-        later: Vec<(Pin<Box<Option<AttemptFuture<S, Req>>>>, Option<RetryBudget>)>,
-        #[pin]
-        timer: Option<Sleep>,
-        timer_set_for: Time,
-        clock: Clock,
-        // The clock is read again only when the timer fires.
-        now: Time,
-        call: CallState,
-        retry: Option<RetryState<S, Req>>,
-        // What the caller gets if no attempt does better.
-        failure: Option<Box<Ended<S, Req>>>,
-    }
-}
-
-impl<S: ProviderService<Req>, Req> Future for Supervisor<S, Req> {
-    type Output = Ended<S, Req>;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        loop {
-            // When to look again; `None` while no attempt is open.
-            let (mut next, mut index) = (None::<Time>, 0);
-            while index <= this.later.len() {
-                match this.poll_attempt(index, cx) {
-                    Some(Ok(ended)) => {
-                        if let Some(answer) = this.on_attempt_end(index, ended) {
-                            return Poll::Ready(answer);
-                        }
-                    }
-                    Some(Err(due)) => next = Some(next.map_or(due, |next| next.min(due))),
-                    None => {}
-                }
-                index += 1;
-            }
-            let Some(next) = next else {
-                let failure = this.failure.take();
-                return Poll::Ready(
-                    failure.map_or((AttemptResult::unsent(Error::TimedOut), None), |ended| {
-                        *ended
-                    }),
-                );
-            };
-            if next == Time::NEVER {
-                return Poll::Pending;
-            }
-            if std::mem::replace(this.timer_set_for, next) != next {
-                this.timer.set(Some(this.clock.sleep_until(next)));
-            }
-            if let Some(timer) = this.timer.as_mut().as_pin_mut() {
-                ready!(timer.poll(cx));
-            }
-            *this.now = this.clock.now().max(next);
-        }
-    }
-}
-
-impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
-    /// Gives the attempt's result, or else when it next needs the timer. `None` if it ended earlier.
-    #[inline]
-    fn poll_attempt(
-        &mut self,
-        index: usize,
-        cx: &mut Context<'_>,
-    ) -> Option<Result<Ended<S, Req>, Time>> {
-        let mut place = match index.checked_sub(1) {
-            Some(index) => self.later[index].0.as_mut(),
-            None => self.first.as_mut(),
-        };
-        let (mut attempt, call) = (place.as_mut().as_pin_mut()?, &mut *self.call);
-        let _ = attempt.as_mut().poll_queue(cx);
-        let sent = attempt.sent_to().map(|(provider, sent)| {
-            call.note_tried(provider);
-            sent
-        });
-        let deadline = sent.map_or(call.expiry, |sent| call.attempt_expiry(sent));
-        let ended = match attempt.as_mut().poll(cx) {
-            Poll::Ready(ended) => ended,
-            Poll::Pending if *self.now < deadline => {
-                let first_sent = sent.filter(|_| index == 0);
-                return Some(Err(self.send_parallel(first_sent).min(deadline)));
-            }
-            Poll::Pending => {
-                // A provider that was left less than half of the call's time is not at fault.
-                let had_time = |sent: Time| deadline.since(sent) >= sent.since(call.began);
-                attempt
-                    .as_mut()
-                    .time_out(deadline < call.expiry || sent.is_some_and(had_time))
-            }
-        };
-        let in_flight = attempt.in_flight().and_then(Option::take);
-        place.set(None);
-        Some(Ok((ended, in_flight)))
-    }
-
-    /// Returns the result if it answers the call. Otherwise keeps it, and retries if that is allowed.
-    #[inline]
-    fn on_attempt_end(&mut self, index: usize, mut ended: Ended<S, Req>) -> Option<Ended<S, Req>> {
-        let provider = ended.1.as_ref().map(|in_flight| in_flight.provider_id);
-        match (ended.0.outcome, &mut *self.retry) {
-            (_, None) => return Some(ended),
-            (Some(Outcome::Success | Outcome::CallerFault), Some(retry)) => {
-                retry.on_answer(self.call);
-                return Some(ended);
-            }
-            (Some(outcome), Some(retry)) => {
-                if outcome == Outcome::Unprocessed {
-                    // Its provider is as good a choice as before, and hashed keys must stay there.
-                    self.call.tried.retain(|tried| Some(*tried) != provider);
-                }
-                if let Some(reason) = retry.follow_up(outcome, self.call) {
-                    // The provider hears of its failure before the next pick, not when the call ends.
-                    ended.1.iter_mut().for_each(InFlight::end_at_response);
-                    self.start_attempt(reason);
-                }
-            }
-            (None, Some(_)) => {
-                // It was never placed, so it costs no budget, and an earlier failure says more.
-                let budget = index.checked_sub(1).and_then(|at| self.later[at].1.take());
-                budget.inspect(RetryBudget::refund);
-                let earlier = (self.failure.as_ref()).map(|earlier| earlier.0.outcome);
-                if earlier.is_some_and(|outcome| outcome != Some(Outcome::Unprocessed))
-                    && !matches!(ended.0.result, Err(Error::TimedOut))
-                {
-                    return None;
-                }
-                // The call still concerns the provider that it last went to.
-                ended.1 = self.failure.take().and_then(|earlier| earlier.1);
-            }
-        }
-        *self.failure = Some(Box::new(ended));
-        None
-    }
-
-    /// Sends the hedges or forks of a first attempt if they are due. Returns when they will be.
-    #[inline]
-    fn send_parallel(&mut self, first_sent: Option<Time>) -> Time {
-        let Some((sent, retry)) = first_sent.zip(self.retry.as_mut()) else {
-            return Time::NEVER;
-        };
-        match retry.parallel_at(sent) {
-            Some(due) if due > *self.now => return due,
-            _ => (0..retry.take_parallel()).for_each(|_| self.start_attempt(Reason::HedgeOrFork)),
-        }
-        Time::NEVER
-    }
-
-    #[cold]
-    fn start_attempt(&mut self, reason: Reason) {
-        let started = (self.retry.as_mut()).and_then(|retry| retry.start(self.call, reason));
-        if let Some((attempt, budget)) = started {
-            (attempt.sent_to()).inspect(|&(provider, _)| self.call.note_tried(provider));
-            self.later.push((Box::pin(Some(attempt)), budget));
-        }
     }
 }

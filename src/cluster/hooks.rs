@@ -28,6 +28,8 @@ pub(super) struct Hooks<S: Service<Req>, Req> {
 pub struct Attempt<'a> {
     /// 1 for a call's first attempt.
     pub number: u32,
+    /// How many earlier attempts a provider may have seen. Resends do not count.
+    pub repeats: u32,
     /// Where it is going.
     pub provider: &'a Provider,
     /// How long ago the call was made.

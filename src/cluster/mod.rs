@@ -19,6 +19,7 @@ mod search;
 mod service;
 mod state;
 mod status;
+mod supervisor;
 
 #[cfg(feature = "http")]
 pub(crate) use self::broadcast::to_each;

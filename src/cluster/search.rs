@@ -4,6 +4,9 @@
 //! The strategy picks a few more times among the providers that seem to have room, which takes O(1)
 //! draws while many do. Failing that, one pass asks every provider. A waiter that was woken by freed
 //! slots asks only the providers that freed them.
+//!
+//! A provider that is avoided, paused or ejected is looked at only when no better one is up, or when
+//! the call would otherwise be refused.
 
 use std::time::Duration;
 
@@ -13,6 +16,7 @@ use super::dispatch::{Dispatch, READINESS, Reservation, WHOLE_CLUSTER};
 use super::state::Blocked;
 use crate::balance::{Candidates, Pick};
 use crate::error::Error;
+use crate::health::Reach;
 use crate::limit::{Limiter, Wait};
 use crate::provider::{ProviderService, Subset};
 use crate::queue::{Patience, Resource};
@@ -28,6 +32,8 @@ const MEASURING_COST: u64 = 1 << 16;
 const MAX_FORECAST: usize = 128;
 /// A call that its strategy would not place is tried again after half its age, and at least this.
 const MIN_RETRY: Duration = Duration::from_millis(1);
+/// The longest that a call with no time limit waits for a provider to be ready.
+const MAX_WAIT_FOR_READY: Duration = Duration::from_secs(3600);
 
 /// `first` is the pick that has already failed, if there was one.
 #[cold]
@@ -44,11 +50,10 @@ pub(super) fn search<'a: 'r, 'r, S: ProviderService<Req>, Req>(
         return Err(Blocked::for_good(Error::NoRoute));
     }
     // Calls queue together if they could go to the same providers, under the same default limits.
-    let has_default_limits = dispatch.policy.has_default_limits();
-    let set = (call.tried.iter().chain(&call.only))
-        .fold(mix(subset.id(), has_default_limits.into()), |set, &id| {
-            mix(set, id)
-        });
+    let kind =
+        u64::from(dispatch.policy.has_default_limits()) | u64::from(call.is_last_resort) << 1;
+    let set =
+        (call.tried.iter().chain(&call.only)).fold(mix(subset.id(), kind), |set, &id| mix(set, id));
     let mut search = Search {
         dispatch,
         set: Resource::of(set | 1 << 63),
@@ -56,42 +61,29 @@ pub(super) fn search<'a: 'r, 'r, S: ProviderService<Req>, Req>(
         was_declined: false,
         is_partial: false,
     };
-    let may_go_back = call.number == 1 || call.may_revisit;
-    // An ejected provider is better than none, unless the user allows all of them to be ejected.
-    let may_use_ejected =
-        may_go_back && call.only.is_none() && snapshot.policy.health.max_ejected < 1.0;
     let is_untried = |index: usize| !call.tried.contains(&snapshot.fleet[index].id);
-    let only = call.only.map(|id| {
-        snapshot
-            .index_of(id)
-            .filter(|&index| subset.contains(index as usize))
-    });
-    let mut up = dispatch.candidates(subset);
-    up.shortlist = only.as_ref().map(Option::as_slice);
-    let untried = if call.tried.is_empty() {
-        up
-    } else {
-        up.filter(&is_untried)
+    let has_penalty = |index: usize| snapshot.fleet[index].has_penalty(dispatch.cx.now);
+    let mut everyone = dispatch.candidates(subset);
+    let only = search.only(&everyone);
+    everyone.shortlist = only.as_ref().map(Option::as_slice);
+    let open = match call.is_last_resort {
+        true => everyone.filter(&has_penalty),
+        false => everyone,
     };
-    let mut up_or_ejected = up;
-    up_or_ejected.allows_ejected = true;
-    let reaches = [
-        Some(untried),
-        call.may_revisit.then_some(up),
-        may_use_ejected.then_some(up_or_ejected),
-    ];
-    let found = (reaches.iter().flatten()).find_map(|reach| search.within(reach, first.take()));
+    let untried = match call.tried.is_empty() {
+        true => open,
+        false => open.filter(&is_untried),
+    };
+    let found = search.reaches().find_map(|(reach, revisits)| {
+        let mut candidates = if revisits { open } else { untried };
+        candidates.reach = reach;
+        let found = search.among(&candidates, first.take());
+        found.filter(|found| found.is_ok() || !call.is_last_resort)
+    });
     let mut blocked = match found {
         Some(Ok(reservation)) => return Ok(reservation),
         Some(Err(blocked)) => blocked,
-        // A further attempt is not worth waiting for a provider to appear.
-        None if call.only.is_some() || !may_go_back => {
-            Blocked::for_good(Error::NoProvider { cause: None })
-        }
-        None => search.declined(Blocked {
-            connected_by: dispatch.cluster.context.first_list_by(),
-            ..Blocked::on(search.set, Error::NoProvider { cause: None })
-        }),
+        None => search.without_provider(&everyone),
     };
     search.finish(subset, &mut blocked);
     Err(blocked)
@@ -112,18 +104,99 @@ struct Search<'s, 'a, 'r, S: ProviderService<Req>, Req> {
 type Found<'a, S, Req> = Result<Reservation<'a, S, Req>, Blocked>;
 
 impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
-    /// `None` if nobody within `reach` is up, or the strategy chooses nobody.
-    fn within(
+    /// The one provider that the call may go to, if there is such a thing: a broadcast's, or for a
+    /// last resort the one that the strategy insists on.
+    fn only(&self, everyone: &Candidates<'_>) -> Option<Option<u32>> {
+        let Dispatch {
+            call,
+            snapshot,
+            request,
+            ..
+        } = *self.dispatch;
+        let index = match call.only {
+            Some(id) => snapshot.index_of(id),
+            None if call.is_last_resort => {
+                let mut everyone = *everyone;
+                everyone.reach = Reach::Ejected;
+                match self.dispatch.strategy().pick(request, &everyone)? {
+                    Pick::Only(index) => u32::try_from(index).ok(),
+                    Pick::Prefer(_) => return None,
+                }
+            }
+            None => return None,
+        };
+        Some(index.filter(|&index| everyone.subset().contains(index as usize)))
+    }
+
+    /// Where the call looks, in order: how far, and whether at providers that it has tried.
+    fn reaches(&self) -> impl Iterator<Item = (Reach, bool)> + use<S, Req> {
+        let Dispatch {
+            call,
+            snapshot,
+            cluster,
+            cx,
+            ..
+        } = *self.dispatch;
+        let falls_back = call.may_fall_back && cluster.context.detector.has_penalties(cx.now);
+        let uses_ejected = falls_back && !snapshot.policy.health.is_absolute();
+        [
+            (true, Reach::Well, false),
+            (call.may_revisit, Reach::Well, true),
+            (falls_back, Reach::Avoided, call.may_revisit),
+            (falls_back, Reach::Paused, false),
+            (uses_ejected, Reach::Ejected, call.may_revisit),
+        ]
+        .into_iter()
+        .filter_map(|(applies, reach, revisits)| applies.then_some((reach, revisits)))
+    }
+
+    /// What a call waits for when no provider is a candidate, or the strategy chooses none.
+    fn without_provider(&self, everyone: &Candidates<'_>) -> Blocked {
+        let Dispatch {
+            call,
+            cluster,
+            cx,
+            policy,
+            ..
+        } = *self.dispatch;
+        let members = everyone.shortlist.unwrap_or(everyone.subset().members());
+        let states = members
+            .iter()
+            .map(|&index| &everyone.fleet()[index as usize].state);
+        let mut paused = states
+            .filter(|own| own.health.is_paused(cx.now) && !own.availability.is_down())
+            .map(|own| &own.health);
+        let is_first_or_resent = call.number == 1 || call.may_revisit;
+        let nobody = Error::NoProvider { cause: None };
+        match paused.clone().map(|own| own.admits_at()).min() {
+            Some(until) if call.may_fall_back && !self.was_declined => Blocked {
+                may_wake: paused.any(|own| own.is_pause_in_doubt(cx.now)),
+                ..self.blocked_until(until)
+            },
+            // A further attempt is not worth waiting for a provider to appear.
+            _ if call.only.is_some() || !is_first_or_resent => Blocked::for_good(nobody),
+            _ => {
+                let ready_by = call.began + MAX_WAIT_FOR_READY * policy.waits_for_ready().into();
+                self.declined(Blocked {
+                    connected_by: cluster.context.first_list_by().max(ready_by),
+                    ..Blocked::on(self.set, nobody)
+                })
+            }
+        }
+    }
+
+    /// `None` if none of the candidates is up, or the strategy chooses nobody.
+    fn among(
         &mut self,
-        reach: &Candidates<'_>,
+        offered: &Candidates<'_>,
         mut first: Option<(Pick, Blocked)>,
     ) -> Option<Found<'a, S, Req>> {
         let dispatch = self.dispatch;
-        reach.draw()?;
+        offered.draw()?;
         if let Some((queue, owners)) = dispatch.cx.freed()
             && queue.owner == self.set.owner
         {
-            return Some(self.among_freed(reach, queue, owners));
+            return Some(self.among_freed(offered, queue, owners));
         }
         let (mut passed, mut is_narrowed) = (SmallVec::<[usize; BUSY_PICKS]>::new(), false);
         while passed.len() < BUSY_PICKS {
@@ -131,9 +204,9 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
                 !passed.contains(&index) && (!is_narrowed || dispatch.check_provider(index).is_ok())
             };
             let left = if passed.is_empty() {
-                *reach
+                *offered
             } else {
-                reach.filter(&is_left)
+                offered.filter(&is_left)
             };
             let (pick, blocked) = match first.take() {
                 Some(failed) => failed,
@@ -145,13 +218,13 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
                     let ahead = dispatch.cx.cost_ahead(self.set, dispatch.ask.priority);
                     if ahead > 0 && dispatch.ask.cost > 0 && matches!(pick, Pick::Prefer(_)) {
                         let state = &dispatch.snapshot.fleet[pick.index()].state;
-                        let mut blocked = self.forecast(ahead, reach);
+                        let mut blocked = self.forecast(ahead, offered);
                         if blocked.may_wake {
                             blocked.connected_by = state.availability.connected_by();
                         }
                         return Some(Err(blocked));
                     }
-                    match dispatch.claim(pick.index(), reach.allows_ejected) {
+                    match dispatch.claim(pick.index(), offered.reach) {
                         Ok(reservation) => return Some(Ok(reservation)),
                         Err(blocked) => (pick, blocked),
                     }
@@ -159,7 +232,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
             };
             if is_down(&blocked) {
                 // One that has just gone down is no longer a candidate, and need not be listed.
-                passed.extend(reach.contains(pick.index()).then_some(pick.index()));
+                passed.extend(offered.contains(pick.index()).then_some(pick.index()));
                 continue;
             }
             if self.must_wait_for(pick, &blocked) {
@@ -175,7 +248,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
             passed.push(pick.index());
         }
         let mut busy = Exhausted::default();
-        match self.survey(reach, &mut busy) {
+        match self.survey(offered, &mut busy) {
             Some(found) => Some(found),
             None => busy
                 .into_blocked(self.set)
@@ -186,16 +259,16 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
     /// Tries a waiter on the only providers that can have gained room since it last looked.
     fn among_freed(
         &mut self,
-        reach: &Candidates<'_>,
+        offered: &Candidates<'_>,
         queue: Resource,
         owners: &[u64],
     ) -> Found<'a, S, Req> {
         let index_of = |owner: &u64| self.dispatch.snapshot.index_of(owner & !READINESS);
         let mut indexes: Vec<_> = owners.iter().filter_map(index_of).collect();
-        indexes.retain(|&index| reach.contains(index as usize));
+        indexes.retain(|&index| offered.contains(index as usize));
         indexes.sort_unstable();
         indexes.dedup();
-        let (mut freed, mut busy) = (*reach, Exhausted::default());
+        let (mut freed, mut busy) = (*offered, Exhausted::default());
         (freed.shortlist, self.is_partial) = (Some(&indexes[..]), true);
         // The rest of the set is as it was, so the call goes on waiting for the whole of it.
         busy.note(Blocked::on(queue, Error::Busy));
@@ -212,7 +285,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
     /// places the call nowhere; `busy` then has the others.
     fn survey(
         &mut self,
-        reach: &Candidates<'_>,
+        offered: &Candidates<'_>,
         busy: &mut Exhausted,
     ) -> Option<Found<'a, S, Req>> {
         let dispatch = self.dispatch;
@@ -223,12 +296,13 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
                 .and_then(|()| dispatch.check_service(index))
         };
         let has_room = |&index: &usize| ask(index).map_err(|blocked| busy.note(blocked)).is_ok();
-        let mut open: Vec<_> = (reach.iter().filter(has_room).map(|index| index as u32)).collect();
+        let mut open: Vec<_> =
+            (offered.iter().filter(has_room).map(|index| index as u32)).collect();
         loop {
-            let mut candidates = *reach;
+            let mut candidates = *offered;
             candidates.shortlist = Some(&open);
             let pick = self.pick(&candidates)?;
-            match dispatch.claim(pick.index(), reach.allows_ejected) {
+            match dispatch.claim(pick.index(), offered.reach) {
                 Err(blocked) if is_down(&blocked) || !self.must_wait_for(pick, &blocked) => {
                     busy.note(blocked)
                 }
@@ -296,9 +370,11 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
         let Dispatch { cluster, cx, .. } = *self.dispatch;
         if blocked.key.owner != WHOLE_CLUSTER
             && !self.is_partial
-            && cluster.context.detector.has_ejected()
+            && cluster.context.detector.has_penalties(cx.now)
         {
-            let probes = subset.iter().filter_map(|index| self.next_probe(index));
+            let probes = subset
+                .iter()
+                .filter_map(|index| self.next_trial(index, blocked));
             blocked.until = probes.fold(blocked.until, Time::min);
         }
         blocked.may_wake |= cx.is_overestimate();
@@ -344,11 +420,15 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
         event!(DEBUG, "passed over", provider = provider.name(), why = why);
     }
 
-    /// When an ejected provider could take the call as its probe.
-    fn next_probe(&self, index: usize) -> Option<Time> {
-        let state = &self.dispatch.snapshot.fleet[index].state;
-        let probe = state.circuit.admits_at();
-        let is_pending = probe > self.dispatch.cx.now && !state.availability.is_down();
+    /// When a provider that has a penalty could take a call that is `blocked`.
+    fn next_trial(&self, index: usize, blocked: &Blocked) -> Option<Time> {
+        let Dispatch { snapshot, cx, .. } = *self.dispatch;
+        let state = &snapshot.fleet[index].state;
+        let is_pending = !state.admits(Reach::Well, None, cx.now) && !state.availability.is_down();
+        if is_pending && blocked.error == Error::Busy && !snapshot.policy.health.is_absolute() {
+            state.health.on_needed();
+        }
+        let probe = state.health.admits_at().max(cx.now.plus_nanos(1));
         is_pending.then(|| match self.dispatch.check_provider(index) {
             Err(blocked) if !blocked.may_wake => blocked.until.max(probe),
             _ => probe,

@@ -46,15 +46,23 @@ pub(super) struct CallState {
     pub(super) expiry: Time,
     /// When a streamed response must have ended.
     pub(super) deadline: Time,
+    /// The soonest of the limits that the caller itself gave.
+    pub(super) callers_expiry: Time,
     pub(super) timeout: Option<Duration>,
     pub(super) attempt_timeout: Option<Duration>,
     pub(super) idle_timeout: Option<Duration>,
     /// 1 for the first attempt.
     pub(super) number: u32,
+    /// How many earlier attempts were not resent, and so may have been seen.
+    pub(super) repeats: u32,
     /// The ids of the providers that earlier attempts went to.
     pub(super) tried: SmallVec<[u64; 2]>,
     /// Whether to use one of those again, if no other is up.
     pub(super) may_revisit: bool,
+    /// Whether to use a provider that has a penalty, if no other will do.
+    pub(super) may_fall_back: bool,
+    /// Whether it is about to be refused, and so is looking only at providers that have a penalty.
+    pub(super) is_last_resort: bool,
     /// False for a hedge or a fork: one that had to wait would only add to the load.
     pub(super) may_wait: bool,
     /// Whether it was made from inside a provider, and so must not sleep on a provider's lock.
@@ -63,6 +71,8 @@ pub(super) struct CallState {
     pub(super) only: Option<u64>,
     /// Random bits for routers. They are drawn once, so a split cannot drift between tries.
     pub(super) seed: Cell<Option<u64>>,
+    /// The hash of its key, if the strategy went by one.
+    pub(super) key: Cell<Option<u64>>,
     /// The provider whose shared limit is fetching this call's permit.
     pub(super) awaited: Cell<Option<u64>>,
 }
@@ -74,16 +84,21 @@ impl CallState {
             began,
             expiry: Time::NEVER,
             deadline: Time::NEVER,
+            callers_expiry: Time::NEVER,
             timeout: None,
             attempt_timeout: None,
             idle_timeout: None,
             number: 1,
+            repeats: 0,
             tried: SmallVec::new(),
             may_revisit: false,
+            may_fall_back: true,
+            is_last_resort: false,
             may_wait: true,
             is_nested: is_inside_provider(),
             only: None,
             seed: Cell::new(None),
+            key: Cell::new(None),
             awaited: Cell::new(None),
         }
     }
@@ -97,14 +112,16 @@ impl CallState {
         policy: &Resolved<'_, Req>,
         hooks: &Hooks<S, Req>,
     ) {
-        let shortest = |hooks: &[TimeoutFn<Req>], given: Option<Duration>| {
-            hooks.iter().filter_map(|of| of(request)).chain(given).min()
-        };
         let after = |span: Option<Duration>| span.map_or(Time::NEVER, |span| self.began + span);
-        let timeout = options.timeout.unwrap_or_else(|| policy.timeout());
-        let deadline = options.deadline.unwrap_or_else(|| policy.deadline());
-        self.timeout = shortest(&hooks.timeouts, timeout);
-        self.deadline = after(shortest(&hooks.deadlines, deadline));
+        let shorter =
+            |one: Option<Duration>, other: Option<Duration>| one.into_iter().chain(other).min();
+        let of_request = |hooks: &[TimeoutFn<Req>]| hooks.iter().filter_map(|of| of(request)).min();
+        let timeout = shorter(of_request(&hooks.timeouts), options.timeout.flatten());
+        let deadline = shorter(of_request(&hooks.deadlines), options.deadline.flatten());
+        self.callers_expiry = after(shorter(timeout, deadline));
+        self.timeout = shorter(timeout, options.timeout.unwrap_or_else(|| policy.timeout()));
+        let given = options.deadline.unwrap_or_else(|| policy.deadline());
+        self.deadline = after(shorter(deadline, given));
         self.expiry = after(self.timeout).min(self.deadline);
         self.attempt_timeout =
             (options.attempt_timeout).unwrap_or_else(|| policy.attempt_timeout());
@@ -114,7 +131,7 @@ impl CallState {
     /// Whether some providers of its route are not open to it.
     #[inline]
     pub(super) fn is_restricted(&self) -> bool {
-        self.number > 1 || self.only.is_some()
+        self.number > 1 || self.only.is_some() || self.is_last_resort
     }
 
     /// When an attempt that is sent at `sent` runs out of time.
@@ -145,7 +162,14 @@ pub(super) struct QueuedCall<S: ProviderService<Req>, Req> {
     pub(super) call: CallState,
 }
 
-pub(super) type CallTicket<S, Req> = Ticket<Sent<<S as Service<Req>>::Future>, Error<Infallible>>;
+pub(super) type CallTicket<S, Req> = Ticket<Dequeued<S, Req>, Error<Infallible>>;
+
+/// A call that has left the queue, and has not been refused.
+pub(super) enum Dequeued<S: ProviderService<Req>, Req> {
+    Sent(Sent<S::Future>),
+    /// It would be, unless a provider that has a penalty can take it.
+    ForLastResort(Box<(QueuedCall<S, Req>, Blocked)>),
+}
 
 /// An attempt that a provider has been given.
 pub(super) struct Sent<F> {

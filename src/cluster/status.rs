@@ -2,6 +2,7 @@
 
 use super::state::ClusterState;
 use crate::discovery::Member;
+use crate::health::Penalty;
 use crate::limit::{LimitStatus, Limiter, LimiterSet};
 use crate::provider::{DownReason, Percentiles, Provider, ProviderService};
 use crate::sync::Lock;
@@ -36,8 +37,10 @@ pub struct ProviderStatus {
     pub weight: u32,
     /// Whether it can take calls.
     pub state: ProviderState,
-    /// Why it is down or has failed.
+    /// Why it is down or has failed, or else its penalty in words.
     pub cause: Option<String>,
+    /// Why it is ejected, paused or avoided, and for how long.
+    pub penalty: Option<Penalty>,
     /// Calls that it has not finished.
     pub in_flight: usize,
     /// Its default limit, if it has one; [`LimitStatus::available`] is its tokens.
@@ -56,7 +59,7 @@ pub struct ProviderStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ProviderState {
-    /// It can, if it has a token.
+    /// It can, if it has a token. It may be [avoided](ProviderStatus::penalty) all the same.
     Ready,
     /// Its service is not ready.
     Busy,
@@ -96,9 +99,10 @@ impl Status {
 impl ProviderStatus {
     fn of<S, Req>(provider: &Provider, member: &Member<S, Req>, now: Time) -> Self {
         let (own, availability) = (&provider.state, &provider.state.availability);
+        let penalty = own.health.penalty(now);
         let state = match () {
             () if availability.is_down_for(DownReason::NoService) => ProviderState::Failed,
-            () if availability.is_down() => ProviderState::Down,
+            () if availability.is_down() || own.health.is_paused(now) => ProviderState::Down,
             () if provider.weight() == 0 => ProviderState::Drained,
             () if provider.is_ejected() => ProviderState::Ejected,
             () if availability.is_busy(None) => ProviderState::Busy,
@@ -108,7 +112,9 @@ impl ProviderStatus {
             name: provider.name().to_owned(),
             weight: provider.weight(),
             state,
-            cause: availability.cause().map(|cause| cause.to_string()),
+            cause: (availability.cause().map(|cause| cause.to_string()))
+                .or(penalty.as_ref().map(Penalty::to_string)),
+            penalty,
             in_flight: provider.in_flight(),
             limit: limit_status(&member.limiters.default, now),
             sent: own.sent(),

@@ -16,6 +16,7 @@ mod reload;
 mod resolver;
 mod routes;
 mod sentinel;
+mod service_config;
 mod text;
 mod value;
 
@@ -38,6 +39,7 @@ use self::redis::RedisConfig;
 pub use self::reload::{Reloader, Watch};
 use self::routes::RoutesConfig;
 pub use self::sentinel::SentinelRules;
+pub use self::service_config::ServiceConfig;
 pub use self::text::Format;
 use self::text::{Files, Source, parse_file};
 use self::value::{AnyCall, KeySource};
@@ -180,6 +182,7 @@ impl Config {
         (self.providers.iter_mut()).try_for_each(|list| list.resolve(folder, files))?;
         self.routes.resolve(folder, files)?;
         self.limits.resolve(folder, files)?;
+        self.faults.resolve(folder, files)?;
         self.files = files.clone();
         // What no single section can tell is found by compiling the whole, as a cluster would.
         let mut layers = Layers::<AnyCall>::default();
@@ -234,7 +237,7 @@ impl Config {
         cluster.max_waiting = self.limits.max_waiting;
         (cluster.breaker, cluster.max_ejected) = (self.faults.breaker(), self.faults.max_ejected);
         cluster.warm_up = self.balance.warm_up.map(|period| Some(period.0));
-        rules
+        self.faults.over_service_config(rules)
     }
 
     /// Every limit in the file, wherever it stands.

@@ -69,6 +69,11 @@ impl Override {
                 ("limits.sentinel", limits.sentinel.is_some(), false),
                 ("limits.max_waiting", limits.max_waiting.is_some(), false),
                 ("faults.breaker", faults.breaker().is_some(), false),
+                (
+                    "faults.service_config",
+                    faults.service_config.is_some(),
+                    false,
+                ),
                 ("faults.max_ejected", faults.max_ejected.is_some(), false),
             ],
         )

@@ -95,9 +95,7 @@ impl<S: ProviderService<Req> + 'static, Req: 'static> Membership<S, Req> {
                 was.inspect(|was| was.switch.iter().for_each(|switch| switch.detach(state)));
                 match &is.switch {
                     Some(switch) => switch.attach(state),
-                    None => [DownReason::Switch, DownReason::Pause]
-                        .into_iter()
-                        .for_each(|reason| state.set_up(reason)),
+                    None => state.set_up(DownReason::Switch),
                 }
             }
         }

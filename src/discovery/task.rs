@@ -290,15 +290,19 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Reconciler<S, Req> 
             }
         }
         let serving = new.fleet.iter().filter(|provider| provider.weight() > 0);
-        let serving: Vec<_> = serving.map(|provider| &provider.state.circuit).collect();
-        let retired = old.fleet.iter().map(|provider| &provider.state.circuit);
-        (context.detector).configure(new.policy.health, retired, &serving, now);
+        let serving: Vec<_> = serving.map(|provider| &provider.state.health).collect();
+        let retired = old.fleet.iter().map(|provider| &provider.state.health);
+        let mut health = new.policy.health;
+        health.has_strict_strategy = new.strategies.iter().any(|own| own.uses_latency());
+        context.detector.configure(health, retired, &serving, now);
+        let sums_latency = new.chain.routers().iter().any(|own| own.uses_latency());
+        context.set_sums_latency(sums_latency);
         for note in (new.policy.overridden.iter())
             .filter(|_| new.policy.overridden != old.policy.overridden)
         {
             event!(WARN, "a setting is overridden", setting = note);
         }
-        new.is_timed |= context.metering.is_on();
+        new.is_timed |= sums_latency || context.metering.is_on();
         // Last, because calls that need a permit wait from here until the store.
         old.hand_over(&mut new);
         migrate_limiters(&mut new, &old, &context);

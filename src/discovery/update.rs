@@ -110,7 +110,7 @@ impl<S, Req> Update<S, Req> {
         self
     }
 
-    fn rules(&mut self) -> &mut Rules<Req> {
+    pub(crate) fn rules(&mut self) -> &mut Rules<Req> {
         self.0.rules.get_or_insert_default().rules()
     }
 

@@ -159,7 +159,7 @@ pub(crate) fn redact(text: &str) -> String {
 }
 
 /// Cuts from the middle, because a message starts with the place and ends with the cause.
-fn shorten(text: &str, max_bytes: usize) -> String {
+pub(crate) fn shorten(text: &str, max_bytes: usize) -> String {
     if text.len() <= max_bytes {
         return text.to_owned();
     }

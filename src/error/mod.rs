@@ -11,7 +11,7 @@ use std::time::Duration;
 use tower::BoxError;
 
 pub use self::config::{ConfigError, ConfigErrorKind, UpdateError};
-pub(crate) use self::config::{DeferredError, ensure, ensure_ratio, ensure_span, redact};
+pub(crate) use self::config::{DeferredError, ensure, ensure_ratio, ensure_span, redact, shorten};
 pub use self::transport::TransportError;
 #[cfg(feature = "http")]
 pub(crate) use self::transport::{Expired, causes, in_full};
@@ -85,6 +85,16 @@ impl<E> Error<E> {
             Self::TimedOut => Error::TimedOut,
             Self::Panicked => Error::Panicked,
             Self::Provider(error) => Error::Provider(convert(error)),
+        }
+    }
+
+    /// The same as a limit's refusal, if it is one.
+    pub(crate) fn as_limit(&self) -> Option<Refusal> {
+        match *self {
+            Self::Limited { retry_after } => Some(Refusal::Limited { retry_after }),
+            Self::Busy => Some(Refusal::Busy),
+            Self::TooCostly => Some(Refusal::TooCostly),
+            _ => None,
         }
     }
 

@@ -14,7 +14,8 @@ use crate::time::{Clock, Time};
 
 const MAX_WINDOW: u32 = u64::BITS;
 
-/// When to stop calling a provider, and for how long.
+/// When to stop calling a provider, and for how long. In a cluster, failures must also set the
+/// provider apart from the others before it is ejected.
 ///
 /// An open breaker lets one probe through after its cool-down. A good probe closes it; a bad one
 /// doubles the cool-down. A probe that ends with no verdict frees its slot at once, and one that
@@ -131,20 +132,30 @@ impl Default for Breaker {
     }
 }
 
-/// How a call got past a breaker.
+/// How a call got to a provider.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CallKind {
     Ordinary,
     /// The one trial call of a half-open breaker.
     Probe,
+    /// The one trial call of a provider that is avoided.
+    Trial,
+    /// Any other call to a provider that has a penalty.
+    Fallback,
 }
 
 /// What a report calls for. Opening and closing are left to the caller, which may have a cap to keep.
 pub(super) enum Transition {
-    Open,
+    Open(Trigger),
     Close,
     /// Done already: another probe may go.
     FreeProbe,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Trigger {
+    Failures,
+    SlowCalls,
 }
 
 /// The state of one [`Breaker`].
@@ -164,6 +175,7 @@ pub(crate) struct CircuitBreaker {
 #[derive(Debug, Default)]
 struct CoolDown {
     length: Duration,
+    began: Time,
     /// When the current cool-down ends, or when the breaker last closed.
     ends: Time,
 }
@@ -213,9 +225,12 @@ impl CircuitBreaker {
         let slow = (breaker.slow_after()).is_some_and(|threshold| report.first_byte() > threshold);
         let succeeded = report.outcome == Some(Outcome::Success);
         match kind {
-            CallKind::Ordinary => {
+            CallKind::Fallback if succeeded && !slow && self.is_open() => Some(Transition::Close),
+            CallKind::Ordinary | CallKind::Trial | CallKind::Fallback => {
                 let counts = failed || slow || (succeeded && !self.has_only_successes());
-                (counts && self.record(breaker, failed, slow)).then_some(Transition::Open)
+                counts
+                    .then(|| self.record(breaker, failed, slow))?
+                    .map(Transition::Open)
             }
             CallKind::Probe if failed || slow => {
                 self.probe_failed(breaker, clock.now());
@@ -235,8 +250,8 @@ impl CircuitBreaker {
         self.failed.load(Relaxed) | self.slow.load(Relaxed) == 0
     }
 
-    /// Returns whether the breaker should open.
-    fn record(&self, breaker: &Breaker, failed: bool, slow: bool) -> bool {
+    /// Returns why the breaker should open, if it should.
+    fn record(&self, breaker: &Breaker, failed: bool, slow: bool) -> Option<Trigger> {
         let push = |history: &AtomicU64, bad: bool| {
             let shifted = |bits: u64| bits << 1 | u64::from(bad);
             let (Ok(bits) | Err(bits)) =
@@ -244,14 +259,13 @@ impl CircuitBreaker {
             shifted(bits)
         };
         if self.is_open() {
-            return false;
+            return None;
         }
         let (failed, slow) = (push(&self.failed, failed), push(&self.slow, slow));
-        failed.trailing_ones() >= breaker.in_a_row
-            || breaker.reaches(failed, breaker.error_ratio)
-            || breaker
-                .slow
-                .is_some_and(|(_, ratio)| breaker.reaches(slow, ratio))
+        let is_slow = (breaker.slow).is_some_and(|(_, ratio)| breaker.reaches(slow, ratio));
+        let is_failing = failed.trailing_ones() >= breaker.in_a_row
+            || breaker.reaches(failed, breaker.error_ratio);
+        (is_slow.then_some(Trigger::SlowCalls)).or(is_failing.then_some(Trigger::Failures))
     }
 
     /// Opens a closed breaker. Returns for how long.
@@ -290,6 +304,15 @@ impl CircuitBreaker {
         }
     }
 
+    /// Cuts the current cool-down to `longest`, unless its probe is out.
+    pub(super) fn probe_within(&self, longest: Duration) {
+        let mut cool_down = self.cool_down.locked();
+        if self.is_open() && self.admits_at() == cool_down.ends {
+            cool_down.ends = cool_down.ends.min(cool_down.began + longest);
+            self.set_probe_at(cool_down.ends);
+        }
+    }
+
     /// Returns whether it was open.
     pub(super) fn close(&self, now: Time) -> bool {
         let mut cool_down = self.cool_down.locked();
@@ -302,7 +325,7 @@ impl CircuitBreaker {
     fn double_cool_down(&self, cool_down: &mut CoolDown, breaker: &Breaker, now: Time) -> Duration {
         let doubled = cool_down.length.saturating_mul(2);
         cool_down.length = doubled.clamp(breaker.cool_down, breaker.longest_cool_down());
-        cool_down.ends = now + cool_down.length;
+        (cool_down.began, cool_down.ends) = (now, now + cool_down.length);
         self.set_probe_at(cool_down.ends);
         cool_down.length
     }

@@ -28,7 +28,7 @@ impl<T, E> BreakerLayer<T, E> {
     /// Checks the settings. Every `Err` counts as a failure.
     pub fn new(breaker: Breaker) -> Result<Self, ConfigError> {
         breaker.validate()?;
-        let classifier = Classifier::default();
+        let classifier = Classifier::new(|result| Outcome::of(result).into());
         Ok(Self {
             breaker,
             classifier,
@@ -41,7 +41,7 @@ impl<T, E> BreakerLayer<T, E> {
         mut self,
         classify: impl Fn(&Result<T, E>) -> Outcome + Send + Sync + 'static,
     ) -> Self {
-        self.classifier = Classifier::new(classify);
+        self.classifier.set(classify);
         self
     }
 }
@@ -154,7 +154,7 @@ impl<F: Future<Output = Result<T, E>>, T, E> Future for BreakerFuture<F, T, E> {
             return Poll::Ready(Err(Error::BreakerOpen { retry_after }));
         };
         let result = ready!(response.poll(cx));
-        let outcome = this.call.shared.layer.classifier.classify(&result);
+        let outcome = this.call.shared.layer.classifier.classify(&result).outcome;
         this.call.report(Some(outcome));
         Poll::Ready(result.map_err(Error::Provider))
     }
@@ -182,7 +182,7 @@ impl<T, E> Unreported<T, E> {
         let ended = breaker.slow_after().map_or(self.started, |_| clock.now());
         let report = CallReport::new(outcome, ended.since(self.started));
         match circuit.on_report(breaker, kind, &report, clock) {
-            Some(Transition::Open) => drop(circuit.open(breaker, clock.now())),
+            Some(Transition::Open(_)) => drop(circuit.open(breaker, clock.now())),
             Some(Transition::Close) => drop(circuit.close(clock.now())),
             Some(Transition::FreeProbe) | None => {}
         }

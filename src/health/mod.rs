@@ -1,16 +1,24 @@
-//! Keeping calls away from what keeps failing: circuit breakers, and budgets for retries.
+//! Keeping calls away from what keeps failing: outlier detection, circuit breakers, and budgets
+//! for retries.
 
+mod avoidance;
 mod breaker;
 mod budget;
 mod classifier;
+mod evidence;
 mod layer;
 mod outlier;
+mod pause;
+mod penalty;
+mod provider;
 
 pub use self::breaker::Breaker;
-pub(crate) use self::breaker::{CallKind, CircuitBreaker};
+pub(crate) use self::breaker::CallKind;
 pub use self::budget::Budget;
 pub(crate) use self::budget::RetryBudget;
-pub(crate) use self::classifier::Classifier;
+pub(crate) use self::classifier::{Classifier, classify_any};
 pub use self::layer::{BreakerFuture, BreakerLayer, BreakerService};
-pub(crate) use self::outlier::{HealthConfig, HealthEvent, OutlierDetector};
+pub(crate) use self::outlier::{HealthConfig, HealthEvent, OutlierDetector, Placement};
+pub use self::penalty::{Penalty, PenaltyKind};
+pub(crate) use self::provider::{ProviderHealth, Reach};
 pub use crate::report::Outcome;

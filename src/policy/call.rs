@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::hedge::Hedge;
+use super::hedge::{Hedge, MAX_EXTRA_ATTEMPTS};
 use super::limits::OwnedQuota;
 use super::method::{MethodPattern, MethodTable};
+use super::retry::{Backoff, RetryOn};
 use super::setters::call_setters;
 use super::setting::{List, settings};
 use crate::balance::LoadBalance;
@@ -16,8 +17,6 @@ use crate::limit::RequestFn;
 use crate::queue::Bounds;
 use crate::route::Invocation;
 use crate::tagged::Tagged;
-
-const MAX_EXTRA_ATTEMPTS: u32 = 100;
 
 pub(super) type CopyFn<Req> = Tagged<dyn Fn(&mut Req) -> Option<Req> + Send + Sync>;
 
@@ -41,6 +40,9 @@ pub struct CallPolicy<Req> {
     /// How a request is copied for another attempt.
     pub(crate) failover: Option<CopyFn<Req>>,
     pub(crate) retries: Option<u32>,
+    pub(crate) retry_on: Option<Arc<[RetryOn]>>,
+    pub(crate) backoff: Option<Option<Backoff>>,
+    pub(crate) resend_refused: Option<bool>,
     pub(crate) budget: Option<Option<Budget>>,
     pub(crate) hedge: Option<Option<Hedge>>,
     pub(crate) fork: Option<u32>,
@@ -54,13 +56,15 @@ pub struct CallPolicy<Req> {
     pub(crate) cost: Option<RequestFn<Req, u32>>,
     pub(crate) priority: Option<RequestFn<Req, u8>>,
     pub(crate) max_wait: Option<Duration>,
+    pub(crate) wait_for_ready: Option<bool>,
     /// The first that a setter met. Setters return no errors, so it waits for the build.
     pub(super) error: Option<ConfigError>,
 }
 
 settings!(CallPolicy {
-    timeout, attempt_timeout, deadline, idle_timeout, failover, retries, budget, hedge, fork,
-    repeatable, balance, limit_each, limit_all, lifts_limits, cost, priority, max_wait,
+    timeout, attempt_timeout, deadline, idle_timeout, failover, retries, retry_on, backoff,
+    resend_refused, budget, hedge, fork, repeatable, balance, limit_each, limit_all, lifts_limits,
+    cost, priority, max_wait, wait_for_ready,
 } and { error });
 
 impl<Req> CallPolicy<Req> {
@@ -83,8 +87,8 @@ impl<Req> CallPolicy<Req> {
     pub(crate) fn mark_all(&mut self, is_safe: bool) {
         self.repeatable.clear();
         if is_safe {
-            let always = Tagged::new(Arc::new(|_: &Req| true) as _);
-            self.repeatable.items.push(always);
+            let always: RequestFn<_, _> = Tagged::new(Arc::new(|_: &Req| true) as _);
+            self.repeatable.items.push(always.made_from(is_safe));
         }
     }
 
@@ -140,6 +144,12 @@ impl<Req> CallPolicy<Req> {
             .iter()
             .flatten()
             .try_for_each(Budget::validate)?;
+        self.backoff
+            .iter()
+            .flatten()
+            .try_for_each(Backoff::validate)?;
+        let mut conditions = self.retry_on.iter().flat_map(|own| own.iter());
+        conditions.try_for_each(RetryOn::validate)?;
         self.hedge.iter().flatten().try_for_each(Hedge::validate)?;
         let bounds = self.max_wait.map(|max_wait| Bounds {
             max_wait,

@@ -118,6 +118,7 @@ impl<Req: 'static> Policy<Req> {
             );
             let repeats = settings.retries > Some(0)
                 || settings.runs_in_parallel()
+                || settings.resend_refused == Some(true)
                 || !settings.repeatable.items.is_empty();
             ensure!(
                 !repeats

@@ -9,10 +9,12 @@ use crate::health::Budget;
 use crate::route::Invocation;
 use crate::tagged::Tagged;
 
-/// Further attempts at a call, each on a provider not yet tried and each paying its own token.
+/// Further attempts at a call, each paying its own token, and each on a provider not yet tried if
+/// there is one.
 ///
 /// An attempt that was [never sent](crate::Outcome::NeverSent) or [not processed](crate::Outcome::Unprocessed)
-/// is sent again at once, as in gRFC A6. Any other is retried only if the call is
+/// is sent again at once, as in gRFC A6, and one that was [shed](crate::Outcome::Shed) goes to another
+/// provider. Any other is retried only if the call is
 /// [`repeatable`](Self::repeatable), within the [`retries`](Self::retries) and the [`budget`](Self::budget).
 ///
 /// ```

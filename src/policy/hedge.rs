@@ -8,6 +8,7 @@ use std::time::Duration;
 use crate::error::{ConfigError, ensure, ensure_span};
 use crate::health::Budget;
 
+pub(super) const MAX_EXTRA_ATTEMPTS: u32 = 100;
 /// Calls seen before a percentile is trusted.
 const LEARNING_CALLS: u64 = 100;
 /// How far a slow call moves the estimate, once it has settled.
@@ -18,6 +19,8 @@ const STEP: f64 = 0.02;
 pub struct Hedge {
     trigger: Trigger,
     pub(super) budget: Budget,
+    /// How many attempts there are in all, if the hedges are a series.
+    pub(crate) series: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +40,7 @@ impl Hedge {
         Self {
             trigger: Trigger::Quantile(quantile),
             budget: Budget::ratio(0.05),
+            series: None,
         }
     }
 
@@ -55,7 +59,22 @@ impl Hedge {
         self
     }
 
+    /// Hedges as gRPC does: up to this many attempts in all, one after each delay, which may be zero.
+    /// A failure sends the next at once, a hedge shares a provider if it must, and the budget for
+    /// retries pays. By default there is one hedge.
+    #[must_use]
+    pub fn attempts(mut self, attempts: u32) -> Self {
+        self.series = Some(attempts);
+        self
+    }
+
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
+        if let Some(attempts) = self.series {
+            ensure!(
+                (2..=MAX_EXTRA_ATTEMPTS).contains(&attempts),
+                "a hedge's attempts must be from 2 to {MAX_EXTRA_ATTEMPTS}, not {attempts}"
+            );
+        }
         match self.trigger {
             Trigger::Quantile(quantile) => {
                 ensure!(
@@ -63,6 +82,7 @@ impl Hedge {
                     "a hedge's quantile must be above 0 and below 1, not {quantile}"
                 );
             }
+            Trigger::Delay(Duration::ZERO) if self.series.is_some() => {}
             Trigger::Delay(delay) => ensure_span("a hedge's delay", delay)?,
         }
         self.budget.validate()

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::call::CallPolicy;
 use super::hedge::{Hedge, LatencyQuantile};
 use super::limits::LimitKind;
+use super::retry::{Backoff, RetryOn};
 use crate::health::RetryBudget;
 use crate::limit::{Demand, LimitKeys};
 use crate::queue::Bounds;
@@ -151,6 +152,22 @@ impl<'a, Req> Resolved<'a, Req> {
 
     pub(crate) fn retries(&self) -> u32 {
         (self.find(|rule| rule.settings.retries)).unwrap_or(DEFAULT_RETRIES)
+    }
+
+    pub(crate) fn retry_on(&self) -> Option<&'a [RetryOn]> {
+        self.find(|rule| rule.settings.retry_on.as_deref())
+    }
+
+    pub(crate) fn backoff(&self) -> Option<Backoff> {
+        self.find(|rule| rule.settings.backoff).flatten()
+    }
+
+    pub(crate) fn resends_refused(&self) -> bool {
+        self.find(|rule| rule.settings.resend_refused) == Some(true)
+    }
+
+    pub(crate) fn waits_for_ready(&self) -> bool {
+        self.find(|rule| rule.settings.wait_for_ready) == Some(true)
     }
 
     pub(crate) fn retry_budget(&self) -> Option<&'a RetryBudget> {

@@ -145,7 +145,8 @@ impl<Req> Rules<Req> {
     }
 
     /// Lays `upper` over this, and returns the names of the settings that it hid.
-    pub(super) fn overlay(&mut self, upper: &Self) -> Vec<String> {
+    pub(crate) fn overlay(&mut self, upper: &Self) -> Vec<String> {
+        self.defaults.fail(upper.defaults.error.clone());
         let mut hidden = self.defaults.overlay(&upper.defaults);
         hidden.extend(self.cluster.overlay(&upper.cluster));
         let mut hidden: Vec<_> = hidden.into_iter().map(str::to_owned).collect();
@@ -211,6 +212,7 @@ impl<Req> ClusterSettings<Req> {
         HealthConfig {
             breaker: self.breaker.unwrap_or(default.breaker),
             max_ejected: self.max_ejected.unwrap_or(default.max_ejected),
+            ..default
         }
     }
 

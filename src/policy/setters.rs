@@ -52,6 +52,33 @@ macro_rules! call_setters {
             self
         }
 
+        /// Which results of a [repeatable](Self::repeatable) call are retried. The default is failures and
+        /// refusals. It has no bearing on what counts against a provider's health.
+        pub fn retry_on(
+            mut self,
+            results: impl IntoIterator<Item = impl Into<$crate::RetryOn>>,
+        ) -> Self {
+            let results = results.into_iter().map(Into::into).collect();
+            self.call_policy().retry_on = Some(results);
+            self
+        }
+
+        /// Has every retry wait, for this back-off or for the time that the provider asked.
+        /// With `None`, the default, a retry goes to another provider at once, and waits only
+        /// before it returns to one: for that time, or from 25 to 250 ms.
+        pub fn backoff(mut self, backoff: impl Into<Option<$crate::Backoff>>) -> Self {
+            self.call_policy().backoff = Some(backoff.into());
+            self
+        }
+
+        /// Says that a provider that [refuses](crate::Outcome::Refused) a call, as with 429, has not run
+        /// it. Such a call is then sent again even if it is not repeatable. The default is `false`.
+        /// It needs a [`failover`](Self::failover).
+        pub fn resend_refused(mut self, is_safe: bool) -> Self {
+            self.call_policy().resend_refused = Some(is_safe);
+            self
+        }
+
         /// Sends a second attempt of a repeatable call that is slow, or with `None` does not, which
         /// is the default. It needs a [`failover`](Self::failover).
         pub fn hedge(mut self, hedge: impl Into<Option<$crate::Hedge>>) -> Self {
@@ -122,6 +149,13 @@ macro_rules! call_setters {
         /// The longest wait for a token or a ready provider. The default is 500 ms; zero refuses at once.
         pub fn max_wait(mut self, max_wait: std::time::Duration) -> Self {
             self.call_policy().max_wait = Some(max_wait);
+            self
+        }
+
+        /// While no provider is up, has a call wait for one until its timeout, or for an hour if it has
+        /// none, as gRPC's wait-for-ready does. By default it waits for [`max_wait`](Self::max_wait).
+        pub fn wait_for_ready(mut self, waits: bool) -> Self {
+            self.call_policy().wait_for_ready = Some(waits);
             self
         }
     };
@@ -199,7 +233,8 @@ macro_rules! rule_setters {
             self
         }
 
-        /// When to eject a provider, or `None` for never.
+        /// When to eject a provider that fails more than the others, or `None` for never. Only the
+        /// default strategy then avoids one.
         /// The default is [`Breaker::new`](crate::health::Breaker::new).
         pub fn breaker(mut self, breaker: impl Into<Option<$crate::health::Breaker>>) -> Self {
             self.rules().cluster.breaker = Some(breaker.into());
@@ -207,7 +242,8 @@ macro_rules! rule_setters {
         }
 
         /// The share of the fleet that may be ejected at once, rounded down. The default is 0.5.
-        /// Below 1, a call that has only ejected providers left goes to one of them.
+        /// Outliers past it are avoided instead. At 1, each breaker acts by itself: providers that all
+        /// fail alike are all ejected, and calls then fail at once.
         pub fn max_ejected(mut self, share: f64) -> Self {
             self.rules().cluster.max_ejected = Some(share);
             self

@@ -15,7 +15,6 @@ pub(crate) enum DownReason {
     NoService,
     Switch,
     Handle,
-    Pause,
     /// The active check of this number, which is below [`Self::MAX_CHECKS`].
     Check(usize),
 }
@@ -28,8 +27,7 @@ impl DownReason {
             Self::NoService => 0,
             Self::Switch => 1,
             Self::Handle => 2,
-            Self::Pause => 3,
-            Self::Check(number) => 4 + number,
+            Self::Check(number) => 3 + number,
         }
     }
 }

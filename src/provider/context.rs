@@ -1,8 +1,8 @@
 //! What the providers of one cluster share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::meter::Metering;
 use super::stats::FleetLatency;
@@ -19,6 +19,7 @@ pub(crate) struct FleetContext {
     pub(super) latency: FleetLatency,
     /// When the last provider will be through its slow start.
     warm_at: AtomicU64,
+    sums_latency: AtomicBool,
     changes: AtomicU64,
     first_list_by: AtomicU64,
 }
@@ -32,6 +33,7 @@ impl FleetContext {
             metering,
             latency: FleetLatency::default(),
             warm_at: AtomicU64::new(0),
+            sums_latency: AtomicBool::new(false),
             changes: AtomicU64::new(0),
             first_list_by: AtomicU64::new(0),
         })
@@ -64,10 +66,20 @@ impl FleetContext {
         }
     }
 
-    /// Whether any provider is ejected or in its slow start. If not, a pick need not ask each one.
+    /// Whether any provider has a penalty or is in its slow start. If not, a pick need not ask each one.
     #[inline]
-    pub(crate) fn has_ejected_or_cold(&self, now: Time) -> bool {
-        self.detector.has_ejected() || self.warm_at.load(Relaxed) > now.as_nanos()
+    pub(crate) fn has_penalties_or_cold(&self, now: Time) -> bool {
+        self.detector.has_penalties(now) || self.warm_at.load(Relaxed) > now.as_nanos()
+    }
+
+    /// Whether a router reads the providers' total latency.
+    #[inline]
+    pub(super) fn sums_latency(&self) -> bool {
+        self.sums_latency.load(Relaxed)
+    }
+
+    pub(crate) fn set_sums_latency(&self, is_read: bool) {
+        self.sums_latency.store(is_read, Relaxed);
     }
 
     pub(super) fn note_slow_start(&self, ends: Time) {

@@ -6,10 +6,16 @@ use std::sync::Arc;
 use super::record::Provider;
 use super::state::State;
 use super::upload::UploadClock;
-use crate::health::CallKind;
+use crate::error::{redact, shorten};
+use crate::health::{CallKind, Placement};
 use crate::limit::Grant;
 use crate::report::{AnsweredBy, CallReport, Outcome};
+use crate::sync::contain;
 use crate::time::Time;
+use crate::verdict::Verdict;
+
+/// How much of its last error a provider keeps.
+const MAX_ERROR_BYTES: usize = 300;
 
 /// A call that has not ended. Dropping it ends the call, with the outcome that the classifier gave
 /// the response. A [`Completion`](crate::Completion) can keep it alive in a streaming body.
@@ -27,7 +33,9 @@ pub struct InFlight {
     /// The same, less the wait for the caller's upload until then.
     first_byte: Time,
     cost: u32,
-    kind: CallKind,
+    /// A failure from this time on is the doing of a caller that left too little time.
+    excused_from: Time,
+    placement: Placement,
     outcome: Option<Outcome>,
     /// Whether anything reads the report's times. If not, the clock is not read again.
     is_timed: bool,
@@ -39,7 +47,7 @@ impl InFlight {
     #[inline]
     pub(crate) fn new(
         provider: &Provider,
-        kind: CallKind,
+        placement: Placement,
         (grant, cost): (Grant, u32),
         (now, is_timed): (Time, bool),
         upload: Option<Arc<UploadClock>>,
@@ -55,15 +63,36 @@ impl InFlight {
             answered: Time::NEVER,
             first_byte: Time::NEVER,
             cost,
-            kind,
+            excused_from: Time::NEVER,
+            placement,
             outcome: None,
             has_ended: false,
         }
     }
 
     /// Ends the call with an outcome that was learned after the response, as from trailers.
-    pub fn finish(mut self, outcome: Outcome) {
-        self.outcome = Some(outcome);
+    pub fn finish(self, verdict: impl Into<Verdict>) {
+        self.finish_with(&verdict.into(), None);
+    }
+
+    #[inline]
+    pub(crate) fn finish_with(mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
+        self.judge(verdict, error);
+    }
+
+    /// Ends a call whose caller gave up before any of the body had come.
+    #[cfg(feature = "http")]
+    pub(crate) fn abandon(mut self) {
+        self.outcome.take_if(|outcome| *outcome == Outcome::Success);
+    }
+
+    /// Notes a time limit of the caller's own. If calls usually take longer, missing it is no failure.
+    #[inline]
+    pub(crate) fn set_callers_limit(&mut self, expiry: Time) {
+        let allowed = expiry.nanos_since(self.sent);
+        if (allowed as f32) < self.state.fleet.latency.nanos() {
+            self.excused_from = self.sent.plus_nanos(allowed / 2);
+        }
     }
 
     /// The provider, and the attempts that the call has made.
@@ -80,6 +109,9 @@ impl InFlight {
         let now = self.state.fleet.clock.now();
         let was_callers = self.less_upload(now).since(self.sent) * 2 < now.since(self.sent);
         self.outcome = (is_at_fault && !was_callers).then_some(Outcome::ProviderFault);
+        self.state
+            .health
+            .set_last_error(Verdict::timed_out().describe());
         self.end(now);
     }
 
@@ -90,14 +122,33 @@ impl InFlight {
 
     /// Notes the response. Latency stops here, however long a body then streams.
     #[inline]
-    pub(crate) fn on_response(&mut self, outcome: Outcome) {
-        (self.answered, self.outcome) = (self.now(), Some(outcome));
+    pub(crate) fn on_response(&mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
+        self.answered = self.now();
         self.first_byte = self.less_upload(self.answered);
-        // A provider should not stay ejected for as long as its probe streams.
-        if self.kind == CallKind::Probe && outcome == Outcome::Success {
-            self.state.judge(self.kind, &self.report(self.answered));
-            self.kind = CallKind::Ordinary;
+        self.judge(verdict, error);
+    }
+
+    #[inline]
+    fn judge(&mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
+        self.outcome = Some(verdict.outcome);
+        if verdict.outcome != Outcome::Success || self.placement.kind != CallKind::Ordinary {
+            self.judge_unusual(verdict, error);
         }
+    }
+
+    #[cold]
+    fn judge_unusual(&mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
+        if self.has_ended {
+            return;
+        }
+        if !matches!(verdict.outcome, Outcome::Success | Outcome::Unprocessed) {
+            let text = error.and_then(|error| {
+                contain(|| shorten(&redact(&error.to_string()), MAX_ERROR_BYTES))
+            });
+            (self.state.health).set_last_error(text.or_else(|| verdict.describe()));
+        }
+        let first_byte = self.first_byte.since(self.sent);
+        (self.state).on_response(&mut self.placement.kind, verdict, first_byte);
     }
 
     /// Ends the call as of its response, whatever then becomes of this guard.
@@ -111,8 +162,11 @@ impl InFlight {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
+        if ended >= self.excused_from {
+            self.outcome.take_if(|outcome| outcome.is_failure());
+        }
         let report = self.report(ended);
-        (self.state).on_report(self.kind, &report, self.is_timed.then_some(ended));
+        (self.state).on_report(&self.placement, &report, self.is_timed.then_some(ended));
         // Last, so that the call has stopped counting by the time its slot wakes a waiter.
         if self.grant.holds() {
             std::mem::take(&mut self.grant).finish(&report);

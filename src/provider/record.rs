@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::description::Description;
 use super::slow_start::WARM;
 use super::state::State;
+use crate::health::Reach;
 use crate::time::Time;
 
 /// A provider as strategies and routers see it.
@@ -87,18 +88,25 @@ impl Provider {
         self.state.failed()
     }
 
-    /// Whether it may be sent calls: it has weight, and is not ejected, failed or declared down.
+    /// Whether it may be sent calls: it has weight, and is not down, ejected, paused or avoided.
     #[inline]
     pub fn is_up(&self, now: Time) -> bool {
         self.weight > 0
             && !self.state.availability.is_down()
-            && self.state.circuit.admits_at() <= now
+            && self.state.admits(Reach::Well, None, now)
     }
 
     /// Whether its circuit breaker is open. It [is up](Self::is_up) again when its probe is due.
     #[inline]
     pub fn is_ejected(&self) -> bool {
-        self.state.circuit.is_open()
+        self.state.health.circuit.is_open()
+    }
+
+    /// Whether it is ejected, paused or avoided. If it is a candidate all the same, it is due a trial
+    /// call or there is no better one.
+    #[inline]
+    pub fn has_penalty(&self, now: Time) -> bool {
+        self.state.health.has_penalty(now)
     }
 
     /// How far it is through its warm-up, above 0 and up to 1.
@@ -116,6 +124,12 @@ impl Provider {
     /// The latency of the fleet's quicker providers, to compare [`latency`](Self::latency) with.
     pub fn fleet_latency(&self, now: Time) -> Duration {
         Duration::from_nanos(self.state.recent(now).typical as u64)
+    }
+
+    /// The sum of its calls' latencies, and their number. They are kept only for a router that
+    /// [uses latency](crate::route::Router::uses_latency).
+    pub fn total_latency(&self) -> (Duration, u64) {
+        self.state.total_latency()
     }
 
     /// The share of its recent calls that failed. It fades, and is kept, as the latency is.

@@ -12,10 +12,11 @@ use super::context::FleetContext;
 use super::meter::{Meter, Percentiles, Reading};
 use super::slow_start::SlowStart;
 use super::stats::{Recent, Stats};
-use crate::health::{CallKind, CircuitBreaker, HealthEvent};
+use crate::health::{CallKind, HealthEvent, Placement, ProviderHealth, Reach};
 use crate::report::CallReport;
 use crate::time::Time;
 use crate::trace::event;
+use crate::verdict::Verdict;
 
 /// What a pick reads of each provider that it draws comes first, to share a cache line.
 #[repr(C, align(64))]
@@ -25,11 +26,13 @@ pub(crate) struct State {
     pub(super) stats: Stats,
     pub(crate) fleet: Arc<FleetContext>,
     pub(crate) availability: Availability,
-    pub(crate) circuit: CircuitBreaker,
+    pub(crate) health: ProviderHealth,
     pub(crate) slow_start: SlowStart,
     meter: OnceLock<Box<Meter>>,
     failed: AtomicU64,
     passed_over: AtomicU64,
+    /// Microseconds, and how many calls they are of.
+    total_latency: [AtomicU64; 2],
     pub(crate) name: Arc<str>,
 }
 
@@ -41,11 +44,12 @@ impl State {
             stats: Stats::default(),
             fleet: Arc::clone(fleet),
             availability: Availability::default(),
-            circuit: CircuitBreaker::default(),
+            health: ProviderHealth::default(),
             slow_start: SlowStart::default(),
             meter: OnceLock::new(),
             failed: AtomicU64::new(0),
             passed_over: AtomicU64::new(0),
+            total_latency: Default::default(),
             name: Arc::clone(name),
         })
     }
@@ -88,11 +92,23 @@ impl State {
         self.stats.average_nanos()
     }
 
-    /// A quick test that [`recent`](Self::recent) would show no failures, and a latency within
+    /// A quick test that [`recent`](Self::recent) would show a latency within
     /// `tolerance` times the fleet's. It may say no wrongly.
     #[inline]
     pub(crate) fn is_as_good_as_fleet(&self, tolerance: f32) -> bool {
         self.stats.is_within(&self.fleet.latency, tolerance)
+    }
+
+    pub(super) fn total_latency(&self) -> (Duration, u64) {
+        let [micros, calls] = self.total_latency.each_ref().map(|own| own.load(Relaxed));
+        (Duration::from_micros(micros), calls)
+    }
+
+    /// Whether its health lets a call of this reach, perhaps with a hashed key, go to it.
+    #[inline]
+    pub(crate) fn admits(&self, reach: Reach, key: Option<u64>, now: Time) -> bool {
+        !self.health.has_penalty(now)
+            || (self.health).admits(reach, key, self.fleet.detector.good_calls(), now)
     }
 
     pub(crate) fn percentiles(&self, now: Time) -> Option<Percentiles> {
@@ -112,10 +128,10 @@ impl State {
         let Some(had_failed) = self.availability.remove(reason) else {
             return;
         };
-        if had_failed && reason != DownReason::Pause {
+        if had_failed {
             let now = self.fleet.clock.now();
             self.start_afresh(now);
-            self.circuit.end_cool_down(now);
+            self.health.on_back_up(now);
             event!(INFO, "provider up", provider = self.name);
         }
         self.fleet.wake_all();
@@ -140,11 +156,12 @@ impl State {
         }
     }
 
-    /// Resets the failure rate after a reconnection, and lets a probe go at once.
-    pub(super) fn reconnect(&self) {
-        self.stats.reset_failure_rate();
-        self.circuit.end_cool_down(self.fleet.clock.now());
-        self.fleet.wake_all();
+    /// Sends it no calls for this long.
+    pub(super) fn pause(&self, span: Duration) {
+        let now = self.fleet.clock.now();
+        if (self.fleet.detector).pause(&self.health, now + span, true, now) {
+            self.on_health_event(HealthEvent::Paused);
+        }
     }
 
     pub(crate) fn begin_slow_start(&self, period: Duration, uptime: Duration, now: Time) {
@@ -170,54 +187,81 @@ impl State {
         self.measure(Reading::Sent);
     }
 
+    /// Takes a response that is not a plain success, or that answers a trial.
+    #[cold]
+    pub(super) fn on_response(&self, kind: &mut CallKind, verdict: &Verdict, first_byte: Duration) {
+        let FleetContext {
+            detector, clock, ..
+        } = &*self.fleet;
+        let event = detector.on_response(&self.health, kind, verdict, first_byte, clock.now());
+        event
+            .into_iter()
+            .for_each(|event| self.on_health_event(event));
+    }
+
     /// Gives an attempt's report to the statistics, the outlier detector and the metrics.
     /// `ended` is `None` if nothing needs times, and the clock was not read.
     #[inline]
-    pub(super) fn on_report(&self, kind: CallKind, report: &CallReport, ended: Option<Time>) {
+    pub(super) fn on_report(
+        &self,
+        placement: &Placement,
+        report: &CallReport,
+        ended: Option<Time>,
+    ) {
         self.ended.fetch_add(1, Release);
         if report.is_failure() {
             self.failed.fetch_add(1, Relaxed);
         }
+        let FleetContext {
+            detector,
+            clock,
+            latency,
+            ..
+        } = &*self.fleet;
         if let Some(now) = ended {
-            self.stats.on_report(&self.fleet.latency, report, now);
+            if self.stats.on_report(latency, report, now) && self.fleet.sums_latency() {
+                self.total_latency[0].fetch_add(report.first_byte_nanos / 1000, Relaxed);
+                self.total_latency[1].fetch_add(1, Relaxed);
+            }
             self.measure(Reading::Ended(report, now));
         }
-        self.judge(kind, report);
-    }
-
-    #[inline]
-    pub(super) fn judge(&self, kind: CallKind, report: &CallReport) {
-        let FleetContext {
-            detector, clock, ..
-        } = &*self.fleet;
-        if let Some(event) = detector.on_report(&self.circuit, kind, report, clock) {
+        if let Some(event) = detector.on_report(&self.health, placement, report, clock) {
             self.on_health_event(event);
         }
     }
 
     #[cold]
     fn on_health_event(&self, event: HealthEvent) {
+        let (provider, now) = (&self.name, self.fleet.clock.now());
+        let why = || {
+            self.health
+                .penalty(now)
+                .map(|own| own.to_string())
+                .unwrap_or_default()
+        };
         match event {
-            HealthEvent::Ejected(cool_down) => {
+            HealthEvent::Ejected => {
                 self.measure(Reading::Ejected);
-                event!(
-                    WARN,
-                    "ejected: too many bad calls",
-                    provider = self.name,
-                    cool_down = cool_down
-                );
+                event!(WARN, "provider ejected", provider = provider, why = why());
+            }
+            HealthEvent::Paused => {
+                event!(INFO, "provider paused", provider = provider, why = why())
+            }
+            HealthEvent::Avoided | HealthEvent::Suspected => {
+                event!(INFO, "provider avoided", provider = provider, why = why())
             }
             HealthEvent::Readmitted => {
-                self.start_afresh(self.fleet.clock.now());
-                event!(
-                    INFO,
-                    "readmitted: its probe succeeded",
-                    provider = self.name
-                );
+                self.start_afresh(now);
+                event!(INFO, "readmitted: its probe succeeded", provider = provider);
             }
-            HealthEvent::ProbeFreed => {}
+            HealthEvent::Cleared | HealthEvent::Unsuspected => {
+                event!(INFO, "provider back in use", provider = provider)
+            }
+            HealthEvent::TrialEnded => {}
         }
-        self.fleet.wake_all();
+        if event.concerns_waiters() {
+            self.fleet.wake_all();
+        }
     }
 
     #[inline]

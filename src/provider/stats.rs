@@ -40,7 +40,7 @@ pub(super) struct FleetLatency(AtomicF32);
 
 impl FleetLatency {
     #[inline]
-    fn nanos(&self) -> f32 {
+    pub(super) fn nanos(&self) -> f32 {
         self.0.get()
     }
 
@@ -96,21 +96,21 @@ impl Stats {
         self.average.get()
     }
 
-    /// Whether it has no failures, and no average above `factor` times the fleet's, however faded.
+    /// Whether it has no average above `factor` times the fleet's, however faded.
     #[inline]
     pub(super) fn is_within(&self, typical: &FleetLatency, factor: f32) -> bool {
-        self.failure_rate.get() == 0.0
-            && self.average.get() + NEGLIGIBLE_NANOS
-                <= (typical.nanos() + NEGLIGIBLE_NANOS) * factor
+        self.average.get() + NEGLIGIBLE_NANOS <= (typical.nanos() + NEGLIGIBLE_NANOS) * factor
     }
 
     /// Adds a call. One that did not succeed says only that a reply takes at least that long.
+    /// Returns whether its latency counted.
     #[inline]
-    pub(super) fn on_report(&self, typical: &FleetLatency, report: &CallReport, now: Time) {
+    pub(super) fn on_report(&self, typical: &FleetLatency, report: &CallReport, now: Time) -> bool {
         let (kept, nanos) = (self.kept(now), report.first_byte_nanos as f32);
         let succeeded = report.outcome == Some(Outcome::Success);
         let (mut samples, average) = (self.samples.get() * kept, self.average.get());
-        if succeeded || nanos > average.max(typical.nanos()) {
+        let counts = succeeded || nanos > average.max(typical.nanos());
+        if counts {
             samples = (samples + 1.0).min(MEMORY);
             let average = average + (nanos - average) / samples;
             self.average.set(average);
@@ -118,7 +118,7 @@ impl Stats {
                 typical.follow(average);
             }
         } else if !report.is_failure() {
-            return;
+            return false;
         }
         let failure_rate = self.failure_rate.get() * kept;
         self.failure_rate.set(match () {
@@ -130,15 +130,13 @@ impl Stats {
         });
         self.samples.set(samples);
         self.updated.store(now.as_nanos(), Relaxed);
+        counts
     }
 
     /// Forgets everything, when the provider has been away.
     pub(super) fn reset(&self) {
         self.samples.set(0.0);
-        self.reset_failure_rate();
-    }
 
-    pub(super) fn reset_failure_rate(&self) {
         self.failure_rate.set(0.0);
     }
 

@@ -43,15 +43,9 @@ impl DownSwitch {
         self.change(|state| state.cause = Some(cause.to_string().into()));
     }
 
-    /// Takes back [`down`](Self::down), or reports a fresh connection. If the provider is ejected,
-    /// it is probed at once.
+    /// Takes back [`down`](Self::down). If the provider was down and is ejected, it is probed at once.
     pub fn up(&self) {
-        self.change(|state| {
-            state.cause = None;
-            if let Some(provider) = state.provider.upgrade() {
-                provider.reconnect();
-            }
-        });
+        self.change(|state| state.cause = None);
     }
 
     /// Says that the service is not ready because it is connecting, which takes at most `within`.
@@ -60,31 +54,11 @@ impl DownSwitch {
         self.change(|state| state.connected_by = Some(Instant::now() + within.min(CENTURY)));
     }
 
-    /// Sends the provider no calls for a while. Does nothing outside a tokio runtime.
+    /// Sends the provider no calls for a while. For a pause that one response asks for, a classifier's
+    /// [`Verdict::retry_after`](crate::Verdict::retry_after) is better, since it costs no call.
     pub fn pause(&self, span: Duration) {
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
-            return;
-        };
         let until = Instant::now() + span.min(CENTURY);
-        let needs_timer = self.change(|state| {
-            let earlier = state.paused_until;
-            state.paused_until = earlier.max(Some(until));
-            earlier.is_none()
-        });
-        if needs_timer {
-            runtime.spawn(self.clone().resume(until));
-        }
-    }
-
-    async fn resume(self, first: Instant) {
-        let mut next = Some(first);
-        while let Some(until) = next {
-            tokio::time::sleep_until(until).await;
-            next = self.change(|state| {
-                state.paused_until.take_if(|extended| *extended <= until);
-                state.paused_until
-            });
-        }
+        self.change(|state| state.paused_until = state.paused_until.max(Some(until)));
     }
 
     pub(crate) fn attach(&self, provider: &Arc<State>) {
@@ -109,10 +83,11 @@ impl DownSwitch {
                 Some(cause) => provider.set_down(DownReason::Switch, Some(cause)),
                 None => provider.set_up(DownReason::Switch),
             }
-            match state.paused_until {
-                Some(_) => provider.set_down(DownReason::Pause, Some("it asked for a pause")),
-                None => provider.set_up(DownReason::Pause),
-            }
+            let pause = state
+                .paused_until
+                .take()
+                .map(|until| until - Instant::now());
+            pause.into_iter().for_each(|span| provider.pause(span));
         }
         result
     }

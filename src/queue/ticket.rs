@@ -22,6 +22,14 @@ pub(crate) trait Admit: Send {
 
     /// Passes now, or says what it must wait for.
     fn admit(&mut self, cx: &AdmitContext<'_>) -> Result<Self::Permit, Blocked<Self::Error>>;
+
+    /// Has the last word when its wait has ended in a refusal. This may run on any caller's task.
+    fn give_up(self, blocked: Blocked<Self::Error>) -> Result<Self::Permit, Blocked<Self::Error>>
+    where
+        Self: Sized,
+    {
+        Err(blocked)
+    }
 }
 
 /// A caller's place in a queue. It gives `None` if trying the call panicked. Dropping it leaves.
@@ -139,11 +147,17 @@ impl<A: Admit> Waiter for Queued<A> {
     }
 
     fn finish(self: Box<Self>, until: Time) {
-        let verdict = self.verdict.map_err(|(patience, error)| Blocked {
+        let Self {
+            call,
+            verdict,
+            reply,
+            ..
+        } = *self;
+        let verdict = verdict.map_err(|(patience, error)| Blocked {
             until,
             patience,
             ..Blocked::for_good(error)
         });
-        drop(self.reply.send(verdict));
+        drop(reply.send(verdict.or_else(|blocked| call.give_up(blocked))));
     }
 }

@@ -210,6 +210,11 @@ impl<'a, Req> Route<'a, Req> {
         self.context.fleet
     }
 
+    /// The time of the call's try.
+    pub fn now(&self) -> Time {
+        self.context.now
+    }
+
     /// The providers that are still in the running.
     pub fn remaining(&self) -> impl Deref<Target = Subset> + use<'a, Req> {
         self.chain.subset(self)
@@ -247,7 +252,8 @@ impl<'a, Req> Route<'a, Req> {
             .is_some_and(|provider| self.context.tried.contains(&provider.id()))
     }
 
-    /// Whether the provider at `index` is up and could take this call now.
+    /// Whether the provider at `index` is up and could take this call now, or as soon as it has
+    /// connected or heard from a shared limit.
     pub fn has_room(&self, index: usize) -> bool {
         self.is_up(index) && (self.context.has_room)(index)
     }

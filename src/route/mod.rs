@@ -6,6 +6,7 @@ mod explanation;
 mod invocation;
 mod provider_set;
 mod spill;
+mod spill_share;
 mod split;
 mod tags;
 
@@ -71,6 +72,11 @@ pub trait Router<Req>: Send + Sync {
     /// Checks the settings, before anything else is called.
     fn validate(&self) -> Result<(), ConfigError> {
         Ok(())
+    }
+
+    /// Whether it reads [`Provider::total_latency`], which costs a clock reading for each call.
+    fn uses_latency(&self) -> bool {
+        false
     }
 
     /// Names the rule behind `class`, for [`Cluster::explain`](crate::Cluster::explain).

@@ -14,7 +14,7 @@ use super::Request;
 use super::body::{RequestBody, ResponseBody};
 use super::connection::{Connection, ConnectionFuture};
 use super::factory::{Author, Factory};
-use super::outcome::{is_native_grpc, of_head};
+use super::outcome::{LIMIT_SHED, is_native_grpc, of_error, of_head};
 use super::request::{call_options, copy};
 use super::settings::{Providers, Transport};
 use crate::cluster::{
@@ -26,8 +26,8 @@ use crate::error::{ConfigError, Error, TransportError, UpdateError};
 use crate::policy::Failover;
 use crate::provider::connection::Section;
 use crate::provider::{Description, InFlight};
-use crate::report::Outcome;
 use crate::sync::Lock;
+use crate::verdict::Verdict;
 
 /// How long a client's first calls wait for discovery's first answer, as they do for a connection.
 const FIRST_LIST_WAIT: Duration = Duration::from_secs(5);
@@ -42,6 +42,8 @@ impl Completion<Response<ResponseBody>> for Streaming {
     fn track(&self, call: InFlight, response: Response<ResponseBody>) -> Self::Output {
         let (mut head, mut body) = response.into_parts();
         head.extensions.insert(call.answered_by());
+        // A server that passes this response on may have acted, so the mark goes no further.
+        head.headers.remove(LIMIT_SHED);
         body.track(call, &head.headers);
         Response::from_parts(head, body)
     }
@@ -194,14 +196,12 @@ impl Builder<Connection, Request> {
         transport: Transport,
         is_grpc: bool,
     ) -> Result<HttpClient, ConfigError> {
-        if !self.has_classifier() {
-            self = self.classify(classify);
-        }
         if self.call_policy().failover.is_none() {
             self = self.failover(Failover::http());
         }
         let of_file = self.connection().take().unwrap_or_default();
         let builder = self
+            .classify_first(classify)
             .edit_attempt(|request, attempt| request.body_mut().terms = attempt.into())
             .upload_of(ConnectionFuture::upload)
             .completion(Streaming);
@@ -239,14 +239,11 @@ impl Builder<Connection, Request> {
     }
 }
 
-fn classify(result: &Result<Response<ResponseBody>, TransportError>) -> Outcome {
-    result
-        .as_ref()
-        .map_or_else(TransportError::outcome, |response| {
-            let (body, headers) = (response.body(), response.headers());
-            of_head(
-                response,
-                body.awaits_grpc_status && (!is_native_grpc(headers) || body.is_end_stream()),
-            )
-        })
+fn classify(result: &Result<Response<ResponseBody>, TransportError>) -> Verdict {
+    result.as_ref().map_or_else(of_error, |response| {
+        let (body, headers) = (response.body(), response.headers());
+        let lacks_status =
+            body.awaits_grpc_status && (!is_native_grpc(headers) || body.is_end_stream());
+        of_head(response, lacks_status, body.max_pause)
+    })
 }

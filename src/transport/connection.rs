@@ -14,7 +14,7 @@ use super::body::{ResponseBody, Terms, Timers};
 use super::check::run_check;
 use super::dial::Dialer;
 use super::layer::{AnyLayer, Sender};
-use super::outcome::{GRPC_STATUS, is_native_grpc, of_layer, retry_after};
+use super::outcome::{GRPC_STATUS, is_native_grpc, of_layer};
 use super::pool::{AbortOnDrop, Pool, PoolGuard, Sending};
 use crate::error::TransportError;
 use crate::provider::connection::{ConnectionSettings, Opaque};
@@ -172,13 +172,10 @@ impl ConnectionFuture {
 
     fn on_response(&self, response: &mut Response<ResponseBody>) {
         let (dialer, terms) = (&self.pool.dialer, self.terms);
-        let pause = retry_after(response).map(|asked| asked.min(dialer.max_pause));
-        if let Some(pause) = pause.filter(|pause| !pause.is_zero()) {
-            self.pool.switch.pause(pause);
-        }
         let awaits_status =
             response.status() == StatusCode::OK && !response.headers().contains_key(GRPC_STATUS);
         let body = response.body_mut();
+        body.max_pause = dialer.max_pause;
         body.awaits_grpc_status = self.is_grpc && awaits_status;
         let stall = terms.timeout.filter(|_| body.size_hint().exact().is_some());
         let max_idle = stall.into_iter().chain(terms.idle_timeout).min();

@@ -13,6 +13,7 @@ use super::origin::Origin;
 use super::tls::Tls;
 use crate::error::ConfigError;
 use crate::provider::connection::{ConnectionSettings, Protocol};
+use crate::verdict::MAX_PAUSE;
 
 /// One provider's settings, with the defaults filled in.
 pub(super) struct Dialer {
@@ -62,7 +63,7 @@ impl Dialer {
             max_http1_connections: settings.max_connections.unwrap_or(512),
             max_http2_connections: settings.max_connections.unwrap_or(64),
             max_idle: settings.max_idle.unwrap_or(Duration::from_secs(30)),
-            max_pause: settings.max_pause.unwrap_or(Duration::from_secs(30)),
+            max_pause: settings.max_pause.unwrap_or(MAX_PAUSE),
             stream_window: settings.stream_window.unwrap_or(2 << 20),
             max_header_bytes: settings.max_header_bytes.unwrap_or(256 << 10),
             max_headers: settings.max_headers.unwrap_or(1000),

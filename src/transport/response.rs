@@ -3,16 +3,14 @@
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
-use super::outcome::{GRPC_STATUS, LIMIT_SCOPE, ONE_REQUEST};
+use super::outcome::{
+    DEADLINE_EXCEEDED, GRPC_PUSHBACK, GRPC_STATUS, INTERNAL, LIMIT_SCOPE, LIMIT_SHED, ONE_REQUEST,
+    RESOURCE_EXHAUSTED, UNAVAILABLE,
+};
 use crate::error::Error;
 
-const DEADLINE_EXCEEDED: u16 = 4;
-const RESOURCE_EXHAUSTED: u16 = 8;
-const INTERNAL: u16 = 13;
-const UNAVAILABLE: u16 = 14;
-
 /// The HTTP status and the gRPC code that fit `error`.
-pub(super) fn statuses<E>(error: &Error<E>) -> (StatusCode, u16) {
+pub(super) fn statuses<E>(error: &Error<E>) -> (StatusCode, u8) {
     match error {
         Error::Limited { .. } | Error::Busy | Error::TooCostly => {
             (StatusCode::TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED)
@@ -38,7 +36,7 @@ pub fn error_response<B: Default>(error: &Error<impl Sized>) -> Response<B> {
 }
 
 /// The same for a limit that every request meets alike.
-pub(super) fn whole_server_response<B: Default, E>(error: &Error<E>) -> Response<B> {
+fn whole_server_response<B: Default, E>(error: &Error<E>) -> Response<B> {
     let mut response = Response::default();
     *response.status_mut() = statuses(error).0;
     if let Some(wait) = error.retry_after() {
@@ -50,18 +48,32 @@ pub(super) fn whole_server_response<B: Default, E>(error: &Error<E>) -> Response
 }
 
 /// The same for a gRPC caller, as a response that has only trailers.
-pub(super) fn grpc_error_response<B: Default, E>(error: &Error<E>) -> Response<B> {
+fn grpc_error_response<B: Default, E>(error: &Error<E>) -> Response<B> {
     let mut response = Response::default();
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    headers.insert(GRPC_STATUS, statuses(error).1.into());
+    headers.insert(GRPC_STATUS, u16::from(statuses(error).1).into());
     if let Some(millis) = pushback_millis(error) {
         headers.insert(GRPC_PUSHBACK, millis.into());
     }
     response
 }
 
-pub(super) const GRPC_PUSHBACK: &str = "grpc-retry-pushback-ms";
+/// What a limit in front of a server answers, to a gRPC call or another, and for one request or all.
+pub(super) fn shed_response<const IS_GRPC: bool, const IS_FOR_ONE: bool, B: Default, E>(
+    error: &Error<E>,
+) -> Response<B> {
+    let mut response = match IS_GRPC {
+        true => grpc_error_response(error),
+        false => whole_server_response(error),
+    };
+    let headers = response.headers_mut();
+    headers.insert(LIMIT_SHED, HeaderValue::from_static("true"));
+    if IS_FOR_ONE {
+        headers.insert(LIMIT_SCOPE, ONE_REQUEST);
+    }
+    response
+}
 
 pub(super) fn pushback_millis<E>(error: &Error<E>) -> Option<u64> {
     Some(error.retry_after()?.as_nanos().div_ceil(1_000_000) as u64)

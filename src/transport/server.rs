@@ -9,13 +9,14 @@ use http::{Request, Response};
 use tower::{Layer, Service};
 
 use super::outcome::is_grpc;
-use super::response::{error_response, grpc_error_response, whole_server_response};
+use super::response::shed_response;
 use crate::error::Error;
 use crate::limit::{LimitFuture, LimitLayer, LimitService, Quota};
 
 impl<Q: Quota, B> LimitLayer<Q, Request<B>> {
     /// Answers the calls that are refused, so that the layer fits an axum or tonic server: with 429
-    /// and `Retry-After`, or for a gRPC call with `RESOURCE_EXHAUSTED`.
+    /// and `Retry-After`, or for a gRPC call with `RESOURCE_EXHAUSTED`. The answer says that the
+    /// call did not run, so this crate's clients send it to another server.
     pub fn http(self) -> HttpLimitLayer<Q, B> {
         HttpLimitLayer(self)
     }
@@ -50,19 +51,23 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let answer: Answer<_, _> = match is_grpc(request.headers()) {
-            true => |result| answered(result, grpc_error_response),
-            false if self.0.tells_requests_apart() => |result| answered(result, error_response),
-            false => |result| answered(result, whole_server_response),
+        let kind = (is_grpc(request.headers()), self.0.tells_requests_apart());
+        let answer: Answer<_, _> = match kind {
+            (true, true) => answered::<true, true, _, _>,
+            (true, false) => answered::<true, false, _, _>,
+            (false, true) => answered::<false, true, _, _>,
+            (false, false) => answered::<false, false, _, _>,
         };
         self.0.call(request).map(answer)
     }
 }
 
-fn answered<T, E>(result: Result<T, Error<E>>, respond: fn(&Error<E>) -> T) -> Result<T, E> {
+fn answered<const IS_GRPC: bool, const IS_FOR_ONE: bool, B: Default, E>(
+    result: Result<Response<B>, Error<E>>,
+) -> Result<Response<B>, E> {
     result.or_else(|error| match error {
         Error::Provider(own) => Err(own),
-        refusal => Ok(respond(&refusal)),
+        refusal => Ok(shed_response::<IS_GRPC, IS_FOR_ONE, _, _>(&refusal)),
     })
 }
 

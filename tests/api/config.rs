@@ -264,11 +264,11 @@ fn files_past_the_limits_are_refused() {
 async fn a_reload_drops_no_call_and_keeps_tokens_health_and_counters() {
     let fleet @ [a, b, c] = &nodes();
     let (cluster, mut reloader) = start(
-        toml("providers = ['a', 'b']\nlimits.each = '20/h'\nbalance.strategy = 'round-robin'"),
+        toml("providers = ['a', 'b']\nlimits.each = '50/h'\nbalance.strategy = 'round-robin'"),
         fleet,
     );
     b.set(Mode::Failing(Fault::Broken));
-    in_turn(&cluster, 20).await;
+    in_turn(&cluster, 50).await;
     a.takes(secs(1));
     let running = call(&cluster, job());
     let changed = "providers = ['a', 'b', { address = 'c', zone = 'east' }]\nlimits.each = '99/h'\nroutes.conditions = ['=> zone = east']";
@@ -282,7 +282,7 @@ async fn a_reload_drops_no_call_and_keeps_tokens_health_and_counters() {
             status(&cluster, "a").limit.unwrap().available,
             status(&cluster, "a").sent
         ),
-        (4, 16)
+        (4, 46)
     );
     assert_eq!(
         (

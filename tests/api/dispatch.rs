@@ -230,20 +230,12 @@ async fn a_refusal_is_not_remembered_while_a_provider_may_come_ready() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refusal_counts_on_the_probe_of_an_ejected_provider_unless_that_is_down() {
-    let [a, b] = nodes();
-    let providers = [
-        a.set(Mode::Failing(Fault::Broken)).entry(),
-        b.set(Mode::NotReady).entry(),
-    ];
-    let cluster = builder().max_wait(ms(0)).list(providers).unwrap();
+async fn a_call_that_would_be_refused_goes_to_an_ejected_provider_unless_that_is_down() {
+    let fleet @ [a, b] = &nodes();
+    let cluster = builder().max_wait(ms(0)).list(entries(fleet)).unwrap();
+    eject(&cluster, a).await;
+    b.set(Mode::NotReady);
     assert_eq!(in_turn(&cluster, 5).await.of("Provider(Broken)"), 5);
-    assert_eq!(
-        call(&cluster, job()).await,
-        Err(Error::Limited {
-            retry_after: secs(10)
-        })
-    );
     set_down(&cluster, "a").await;
     assert_eq!(call(&cluster, job()).await, Err(Error::Busy));
 }

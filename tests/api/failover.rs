@@ -95,7 +95,11 @@ async fn retry_budget_is_exact() {
     ] {
         let fleet = nodes::<5>();
         fleet.iter().for_each(|node| _ = node.set(BROKEN));
-        let cluster = in_rotation(failover).list(entries(&fleet)).unwrap();
+        // Nobody is avoided, so no retry backs off, and the reserve has no time to refill.
+        let cluster = in_rotation(failover)
+            .breaker(None)
+            .list(entries(&fleet))
+            .unwrap();
         let replies = replies(&cluster, vec![safe(); calls]).await;
         assert!(
             replies
@@ -107,11 +111,11 @@ async fn retry_budget_is_exact() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_provider_is_tried_twice_only_for_a_call_that_it_never_saw() {
-    for (mode, expected) in [
-        (BROKEN, 1),
-        (REFUSING, 6),
-        (Mode::Failing(Fault::BadRequest), 1),
+async fn a_lone_provider_gets_resends_at_once_and_retries_after_a_back_off() {
+    for (mode, expected, wait) in [
+        (BROKEN, 3, ms(60)..ms(92)),
+        (REFUSING, 6, ms(0)..ms(1)),
+        (Mode::Failing(Fault::BadRequest), 1, ms(0)..ms(1)),
     ] {
         let [a] = nodes();
         let cluster = in_rotation(when_safe())
@@ -119,7 +123,7 @@ async fn a_provider_is_tried_twice_only_for_a_call_that_it_never_saw() {
             .unwrap();
         let (reply, took) = timed(call(&cluster, safe())).await;
         assert!(matches!(reply, Err(Error::Provider(_))));
-        assert_eq!((a.calls(), took), (expected, ms(0)));
+        assert_eq!((a.calls(), wait.contains(&took)), (expected, true));
     }
 }
 

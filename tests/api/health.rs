@@ -49,7 +49,7 @@ async fn ejections_double_up_to_a_cap_and_end_with_a_good_probe() {
 #[tokio::test(start_paused = true)]
 async fn the_error_and_slow_ratios_eject_what_failures_in_a_row_would_not() {
     let fleet @ [a, _] = &nodes();
-    let cluster = in_rotation(builder(), fleet);
+    let cluster = in_rotation(builder().max_ejected(1.0), fleet);
     for round in 0..100 {
         a.set(if round % 3 == 0 {
             Mode::Healthy
@@ -124,19 +124,17 @@ async fn probe_slot_is_never_lost() {
 
 #[tokio::test(start_paused = true)]
 async fn ejection_cap_holds() {
-    for (cap, most) in [(0.67, 2), (0.5, 1), (0.0, 0)] {
-        let fleet = nodes::<3>();
-        fleet.iter().for_each(|node| _ = node.set(BROKEN));
-        let (cluster, mut seen) = (in_rotation(builder().max_ejected(cap), &fleet), 0);
-        for _ in 0..500 {
-            assert_eq!(
-                call(&cluster, job()).await,
-                Err(Error::Provider(Fault::Broken))
-            );
+    for (cap, most) in [(0.75, 3), (0.5, 2), (0.0, 0)] {
+        let fleet = nodes::<4>();
+        fleet[1..].iter().for_each(|node| _ = node.set(BROKEN));
+        let (cluster, mut seen, mut served) =
+            (in_rotation(builder().max_ejected(cap), &fleet), 0, 0);
+        for _ in 0..1000 {
+            served += usize::from(call(&cluster, job()).await.is_ok());
             seen = ejected(&cluster).max(seen);
-            sleep(ms(100)).await;
+            sleep(ms(10)).await;
         }
-        assert_eq!(seen, most);
+        assert_eq!((seen, served > 975), (most, true), "{served}");
     }
 }
 
@@ -144,13 +142,22 @@ async fn ejection_cap_holds() {
 async fn an_ejected_provider_serves_when_no_other_can() {
     let fleet @ [a, b] = &nodes();
     let cluster = in_rotation(builder(), fleet);
-    a.set(BROKEN);
-    in_turn(&cluster, 20).await;
-    _ = (a.set(Mode::Healthy), b.set(Mode::ReadinessFails));
+    eject(&cluster, a).await;
+    b.set(Mode::ReadinessFails);
+    let served = in_turn(&cluster, 5).await;
+    assert_eq!((served.of("Provider(Broken)"), ejected(&cluster)), (5, 1));
+    a.set(Mode::Healthy);
     assert_eq!(
         (in_turn(&cluster, 5).await.of("a"), ejected(&cluster)),
-        (5, 1)
+        (5, 0)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_provider_that_is_left_alone_is_no_longer_ejected() {
+    let fleet @ [a, _] = &nodes();
+    let cluster = in_rotation(builder(), fleet);
+    eject(&cluster, a).await;
     cluster.handle().remove("b").await.unwrap();
     assert_eq!(ejected(&cluster), 0);
 }
@@ -159,8 +166,7 @@ async fn an_ejected_provider_serves_when_no_other_can() {
 async fn a_recovered_provider_warms_up_again() {
     let fleet @ [a, _] = &nodes();
     let cluster = in_rotation(builder().warm_up(secs(100)), fleet);
-    a.set(BROKEN);
-    in_turn(&cluster, 20).await;
+    eject(&cluster, a).await;
     a.set(Mode::Healthy);
     sleep(secs(10)).await;
     in_turn(&cluster, 4).await;
@@ -193,7 +199,7 @@ async fn a_completion_keeps_a_call_in_flight_and_reports_its_outcome_later() {
         .balance(RoundRobin::new())
         .completion(|call: InFlight, name: String| (name, call));
     let mut cluster = streaming.list(entries(&nodes::<2>())).unwrap();
-    for _ in 0..10 {
+    for _ in 0..50 {
         let (name, stream) = cluster.call(job()).await.unwrap();
         assert_eq!(cluster.status().provider(&name).unwrap().in_flight, 1);
         stream.finish(if name == "a" {
@@ -245,19 +251,18 @@ async fn the_breaker_is_also_a_layer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_end_of_a_cool_down_wakes_a_waiter() {
+async fn a_waiter_brings_a_probe_forward() {
     let fleet @ [a, _] = &nodes();
     let cluster = in_rotation(
         builder().limit_each(Concurrency::new(1)).max_wait(secs(30)),
         fleet,
     );
-    a.set(BROKEN);
-    in_turn(&cluster, 10).await;
+    eject(&cluster, a).await;
     a.set(Mode::Healthy);
     let _held = call(&cluster, job());
     assert_eq!(
         timed(call(&cluster, job())).await,
-        (Ok("a".to_owned()), secs(10))
+        (Ok("a".to_owned()), secs(5))
     );
 }
 

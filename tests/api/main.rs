@@ -13,6 +13,7 @@ mod footprint;
 mod hashing;
 mod health;
 mod isolation;
+mod judging;
 mod keyed;
 mod limiters;
 #[cfg(all(feature = "histogram", feature = "metrics", feature = "tracing"))]
@@ -21,6 +22,7 @@ mod overrides;
 mod queue;
 #[cfg(feature = "config")]
 mod reloads;
+mod retries;
 mod rig;
 mod routing;
 mod settings;

@@ -14,16 +14,17 @@ async fn eventful(builder: Builder) {
     let [a, b, c] = nodes();
     let providers = [
         a.described(|d| d.quota(TokenBucket::per_minute(1))),
-        b.set(Mode::Failing(Fault::Broken)).entry(),
+        b.set(Mode::Failing(Fault::Broken))
+            .described(|d| d.quota(TokenBucket::per_minute(5))),
         c.entry(),
     ];
     let cluster = builder
         .balance(RoundRobin::new())
-        .limit_each(TokenBucket::per_minute(10))
+        .limit_each(TokenBucket::per_minute(40))
         .list(providers)
         .unwrap();
     assert_eq!(
-        repeated(&cluster, keyed("s3cret"), 18).await.of("Limited"),
+        repeated(&cluster, keyed("s3cret"), 48).await.of("Limited"),
         2
     );
 }
@@ -58,7 +59,8 @@ fn events_say_why_and_show_no_key() {
     let expected = [
         r#"picked provider="c""#,
         r#"passed over provider="a" why="no token""#,
-        r#"ejected: too many bad calls provider="b""#,
+        r#"provider avoided provider="b" why="avoided for 1.0s: its last 3 calls failed; last error: Broken""#,
+        r#"provider ejected provider="b" why="ejected for 10.0s: its last 5 calls failed; last error: Broken""#,
         r#"refused reason="limited""#,
     ];
     assert!(
@@ -112,7 +114,7 @@ fn metrics_count_by_provider_with_bounded_labels() {
     ];
     assert_eq!(
         names.map(|name| series[name]),
-        [10.0, 5.0, 1.0, 0.0, 10.0, 2.0]
+        [40.0, 5.0, 1.0, 0.0, 40.0, 2.0]
     );
     assert_eq!(
         series

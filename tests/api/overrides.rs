@@ -166,7 +166,7 @@ async fn one_call_sets_its_own_timeout_and_says_whether_it_is_safe() {
     for node in [&a, &b] {
         node.takes(ms(1)).set(Mode::Failing(Fault::Broken));
     }
-    for (job, is_safe, attempts) in [(job(), true, 2), (safe(), false, 1)] {
+    for (job, is_safe, attempts) in [(job(), true, 3), (safe(), false, 1)] {
         let before = a.calls() + b.calls();
         let options = CallOptions::new().repeatable(is_safe);
         cluster.send_with(job, &options).await.unwrap_err();

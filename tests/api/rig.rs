@@ -13,7 +13,7 @@ use tower_cluster::balance::{
     ConsistentHash, LatencyAware, LeastActive, RingLayout, RoundRobin, WeightedRandom,
 };
 use tower_cluster::route::Invocation;
-use tower_cluster::{Description, Outcome, ProviderStatus};
+use tower_cluster::{Description, Outcome, ProviderStatus, Verdict};
 
 pub type Cluster = tower_cluster::Cluster<Link, Job>;
 pub type Builder = tower_cluster::Builder<Link, Job>;
@@ -37,6 +37,8 @@ pub struct Job {
     pub safe: bool,
     pub priority: u8,
     pub extra_cost: u32,
+    /// What it meets at once on any provider.
+    pub poison: Option<Fault>,
     pub method: &'static str,
     pub attachments: Vec<(&'static str, String)>,
 }
@@ -97,6 +99,10 @@ pub enum Fault {
     Broken,
     Refused,
     BadRequest,
+    Full,
+    Shed,
+    /// It is full, and asks for a pause of this many milliseconds.
+    ComeBackIn(u64),
 }
 
 impl std::fmt::Display for Fault {
@@ -235,8 +241,11 @@ impl Service<Job> for Link {
             std::process::abort();
         }
         let mut state = self.node.state();
+        let (mode, latency) = (job.poison).map_or((state.mode, state.latency), |fault| {
+            (Mode::Failing(fault), ms(0))
+        });
+        let name = self.node.name.clone();
         state.calls.push((Instant::now(), job));
-        let (mode, latency, name) = (state.mode, state.latency, self.node.name.clone());
         let open = Arc::clone(&state.open);
         drop(state);
         if mode == Mode::PanicsInCall {
@@ -275,10 +284,15 @@ pub fn builder() -> Builder {
         .priority(|job| job.priority)
         .cost(|job| 1 + job.extra_cost)
         .classify(|result| match result {
-            Ok(_) => Outcome::Success,
-            Err(Fault::Broken) => Outcome::ProviderFault,
-            Err(Fault::Refused) => Outcome::NeverSent,
-            Err(Fault::BadRequest) => Outcome::CallerFault,
+            Ok(_) => Outcome::Success.into(),
+            Err(Fault::Broken) => Outcome::ProviderFault.into(),
+            Err(Fault::Refused) => Outcome::NeverSent.into(),
+            Err(Fault::BadRequest) => Verdict::from(Outcome::CallerFault).status(400),
+            Err(Fault::Full) => Outcome::Refused.into(),
+            Err(Fault::Shed) => Outcome::Shed.into(),
+            Err(Fault::ComeBackIn(millis)) => {
+                Verdict::from(Outcome::Refused).retry_after(ms(*millis))
+            }
         })
 }
 
@@ -411,6 +425,18 @@ pub async fn timed<T>(work: impl Future<Output = T>) -> (T, Duration) {
 
 pub fn status(cluster: &Cluster, name: &str) -> ProviderStatus {
     cluster.status().provider(name).unwrap().clone()
+}
+
+/// Breaks `node`, and makes calls until the cluster has ejected it.
+pub async fn eject(cluster: &Cluster, node: &Node) {
+    node.set(Mode::Failing(Fault::Broken));
+    for key in 0..100 {
+        call(cluster, keyed(key)).await.ok();
+        if status(cluster, &node.name).state == tower_cluster::ProviderState::Ejected {
+            return;
+        }
+    }
+    panic!("{} was not ejected", node.name);
 }
 
 pub async fn set_down(cluster: &Cluster, name: &str) {

@@ -177,7 +177,7 @@ async fn no_retry_spill_hedge_or_wait_leaves_the_routed_set() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn calls_stay_in_their_zone_and_spill_as_it_gives_out() {
+async fn calls_stay_in_their_zone_until_it_gives_out() {
     let fleet = nodes::<6>();
     let cluster = builder()
         .route(Zones::prefer("home"))
@@ -186,23 +186,14 @@ async fn calls_stay_in_their_zone_and_spill_as_it_gives_out() {
             &["home", "home", "home", "home", "far", "far"],
         ))
         .unwrap();
-    for (down, expected) in [
-        ("", 0..1),
-        ("a", 10..60),
-        ("b", 200..300),
-        ("c", 760..930),
-        ("d", 2000..2001),
-    ] {
+    for (down, expected) in [("", 0), ("a", 0), ("b", 0), ("c", 0), ("d", 2000)] {
         cluster
             .handle()
             .apply(Update::new().set_down(down, true))
             .await
             .ok();
         let served = in_turn(&cluster, 2000).await;
-        assert!(
-            expected.contains(&(served.of("e") + served.of("f"))),
-            "{served:?}"
-        );
+        assert_eq!(served.of("e") + served.of("f"), expected);
     }
     let limited = builder()
         .route(Zones::prefer("home"))
@@ -216,26 +207,33 @@ async fn calls_stay_in_their_zone_and_spill_as_it_gives_out() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn standbys_take_over_from_a_tier_that_is_down_but_not_from_one_that_is_busy() {
-    let fleet = nodes::<3>();
-    let providers = fleet
-        .iter()
-        .zip([0, 1, 7])
-        .map(|(node, tier)| node.described(|d| d.tier(tier)));
+async fn tiers_spill_in_order_as_their_quotas_are_spent() {
+    let fleet = nodes::<22>();
+    let tier = |index: usize| [[0, 1][index % 2], 7][usize::from(index > 19)];
+    let providers =
+        (fleet.iter().enumerate()).map(|(at, node)| node.described(|d| d.tier(tier(at))));
     let cluster = builder()
         .route(Tiers::new())
         .limit_each(TokenBucket::per_minute(10))
         .list(providers)
         .unwrap();
-    for name in ["a", "b", "c"] {
-        let served = in_turn(&cluster, 20).await;
-        assert_eq!((served.of(name), served.of("Limited")), (10, 10));
-        cluster
-            .handle()
-            .apply(Update::new().set_down(name, true))
-            .await
-            .unwrap();
-    }
+    let tier_of = |reply: Reply| {
+        reply
+            .ok()
+            .map(|name| tier(usize::from(name.as_bytes()[0] - b'a')))
+    };
+    let served: Vec<_> = replies(&cluster, vec![job(); 221])
+        .await
+        .into_iter()
+        .map(tier_of)
+        .collect();
+    let expected = [
+        vec![Some(0); 100],
+        vec![Some(1); 100],
+        vec![Some(7); 20],
+        vec![None],
+    ];
+    assert_eq!(served, expected.concat());
 }
 
 fn canary(weight: u32) -> Split<Job> {

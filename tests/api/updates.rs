@@ -185,8 +185,7 @@ async fn a_waiter_behind_others_is_tried_under_a_new_policy_at_once() {
 async fn health_outlives_a_change_of_the_breaker_until_that_is_turned_off() {
     let fleet @ [a, _] = &nodes();
     let cluster = (builder().balance(RoundRobin::new()).list(entries(fleet))).unwrap();
-    a.set(Mode::Failing(Fault::Broken));
-    in_turn(&cluster, 20).await;
+    eject(&cluster, a).await;
     let breaker = Breaker::new().failures_in_a_row(50);
     apply(&cluster, Update::new().breaker(breaker).timeout(secs(1))).await;
     assert_eq!(in_turn(&cluster, 20).await.of("b"), 20);

@@ -11,6 +11,7 @@ mod dns;
 mod grpc;
 mod grpcio;
 mod http;
+mod judging;
 mod liveness;
 mod middlebox;
 mod open_transport;
@@ -20,6 +21,7 @@ mod pools;
 mod process;
 mod requests;
 mod server;
+mod service_config;
 #[cfg(target_os = "linux")]
 mod soak;
 mod trials;

@@ -118,7 +118,7 @@ impl RingLayout {
 
     /// The positions that `key` tries.
     #[inline(always)]
-    pub(super) fn probes_of(self, key: &[u8]) -> Probes {
+    pub(in crate::balance) fn probes_of(self, key: &[u8]) -> Probes {
         let hash = match self.hash {
             Hash::Xxh3 => xxh3_64(key),
             #[cfg(feature = "dubbo")]
@@ -139,8 +139,8 @@ impl Default for RingLayout {
 
 /// The positions that one key tries.
 #[derive(Clone, Copy)]
-pub(super) struct Probes {
-    hash: u64,
+pub(in crate::balance) struct Probes {
+    pub(in crate::balance) hash: u64,
     left: u32,
 }
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use self::band::{Band, bands};
-use self::layout::Probes;
+pub(super) use self::layout::Probes;
 pub use self::layout::RingLayout;
 use self::points::split;
 use crate::error::{ConfigError, ensure};
@@ -66,7 +66,10 @@ impl Ring {
     /// The member that owns `key`; `None` if no member has weight, or there is no key.
     #[inline]
     pub fn owner<'a>(&self, key: impl Into<Key<'a>>) -> Option<&str> {
-        Some(self.names.get(self.index_of(key.into().bytes()?)?)?)
+        Some(
+            self.names
+                .get(self.index_of(self.layout.probes_of(key.into().bytes()?))?)?,
+        )
     }
 
     /// The member that would own `key` if only those that pass `test` were in the ring.
@@ -76,7 +79,8 @@ impl Ring {
         key: impl Into<Key<'a>>,
         test: impl Fn(&str) -> bool,
     ) -> Option<&str> {
-        let index = self.find(key.into().bytes()?, |index| test(&self.names[index]))?;
+        let probes = self.layout.probes_of(key.into().bytes()?);
+        let index = self.find(probes, |index| test(&self.names[index]))?;
         Some(&self.names[index])
     }
 
@@ -194,21 +198,21 @@ impl Ring {
     }
 
     #[inline(always)]
-    pub(super) fn index_of(&self, key: &[u8]) -> Option<usize> {
+    pub(super) fn index_of(&self, key: Probes) -> Option<usize> {
         match &self.bands[..] {
-            [band] if self.even => Some(split(band.points.nearest(self.layout.probes_of(key))).1),
+            [band] if self.even => Some(split(band.points.nearest(key)).1),
             _ => self.owner_by_weight(key),
         }
     }
 
     #[inline(never)]
-    fn owner_by_weight(&self, key: &[u8]) -> Option<usize> {
+    fn owner_by_weight(&self, key: Probes) -> Option<usize> {
         self.find(key, |_| true)
     }
 
     /// Of the members that pass `test`, the one with the least distance ÷ weight from any probe.
-    pub(super) fn find(&self, key: &[u8], test: impl Fn(usize) -> bool) -> Option<usize> {
-        let (probes, weight) = (self.layout.probes_of(key), self.bands.first()?.heaviest);
+    pub(super) fn find(&self, probes: Probes, test: impl Fn(usize) -> bool) -> Option<usize> {
+        let weight = self.bands.first()?.heaviest;
         // The search widens in steps, so that a band in which nobody passes is not walked to its end.
         let reaches = std::iter::successors(Some(self.reach), |reach| reach.checked_mul(WIDENING));
         let bounds = reaches

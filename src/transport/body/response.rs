@@ -5,6 +5,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -18,7 +19,10 @@ use crate::error::TransportError;
 use crate::provider::InFlight;
 use crate::report::Outcome;
 use crate::sync::{Lock, Mutex};
-use crate::transport::outcome::{is_deadline_exceeded, of_grpc_status, of_layer};
+use crate::transport::outcome::{
+    is_deadline_exceeded, no_grpc_status, of_error, of_grpc_status, of_layer,
+};
+use crate::verdict::Verdict;
 
 type NextFrame = Poll<Option<Result<Frame<Bytes>, TransportError>>>;
 
@@ -40,14 +44,25 @@ pub struct ResponseBody {
     pub(crate) timers: Option<Box<Timers>>,
     /// Whether it is a failure for it to end with no `grpc-status`.
     pub(crate) awaits_grpc_status: bool,
+    /// The longest pause that its provider may ask for.
+    pub(crate) max_pause: Duration,
+    progress: Progress,
+}
+
+/// How far the caller has got with a body.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Progress {
+    #[default]
+    Unread,
+    Awaited,
+    Delivering,
 }
 
 impl ResponseBody {
     pub(crate) fn new(download: impl Download + 'static) -> Self {
-        Self {
-            download: (!download.is_end_stream()).then(|| Box::new(download) as _),
-            ..Self::default()
-        }
+        let mut body = Self::default();
+        body.download = (!download.is_end_stream()).then(|| Box::new(download) as _);
+        body
     }
 
     /// The body that a user's layer has given.
@@ -66,7 +81,7 @@ impl ResponseBody {
     pub(crate) fn track(&mut self, call: InFlight, headers: &HeaderMap) {
         self.call = Some(call);
         if self.download.is_none() {
-            self.end(self.excuse(headers));
+            self.end(self.excuse(headers), None);
         }
     }
 
@@ -75,7 +90,7 @@ impl ResponseBody {
         loop {
             let frame = self.frame().await;
             if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) {
-                return self.outcome_of(frame.as_ref());
+                return self.verdict_of(frame.as_ref()).map(|own| own.outcome);
             }
         }
     }
@@ -99,30 +114,33 @@ impl ResponseBody {
         })
     }
 
-    /// The outcome of a call whose body ended with `last`, unless its head's stands.
-    fn outcome_of(&self, last: Option<&Result<Frame<Bytes>, TransportError>>) -> Option<Outcome> {
+    /// The verdict on a call whose body ended with `last`, unless its head's stands.
+    fn verdict_of(&self, last: Option<&Result<Frame<Bytes>, TransportError>>) -> Option<Verdict> {
         let trailers = match last {
-            Some(Err(error)) => return Some(error.outcome()),
+            Some(Err(error)) => return Some(of_error(error)),
             Some(Ok(frame)) => frame.trailers_ref(),
             None => None,
         };
-        let status = trailers.and_then(|end| self.excuse(end).or_else(|| of_grpc_status(end)));
-        status.or(self.awaits_grpc_status.then_some(Outcome::ProviderFault))
+        let status = trailers.and_then(|end| {
+            self.excuse(end)
+                .or_else(|| of_grpc_status(end, self.max_pause))
+        });
+        status.or(self.awaits_grpc_status.then(no_grpc_status))
     }
 
     /// A deadline that the server met while it waited for the request is the caller's doing.
-    fn excuse(&self, status: &HeaderMap) -> Option<Outcome> {
+    fn excuse(&self, status: &HeaderMap) -> Option<Verdict> {
         let upload = self.call.as_ref()?.upload.as_ref()?;
-        (upload.is_waiting() && is_deadline_exceeded(status)).then_some(Outcome::CallerFault)
+        (upload.is_waiting() && is_deadline_exceeded(status)).then_some(Outcome::CallerFault.into())
     }
 
-    fn end(&mut self, outcome: Option<Outcome>) {
+    fn end(&mut self, verdict: Option<Verdict>, error: Option<&TransportError>) {
         (self.download, self.timers) = (None, None);
         if let Some(upload) = self.call.as_ref().and_then(|call| call.upload.as_ref()) {
             upload.on_answered();
         }
-        if let Some((call, outcome)) = self.call.take().zip(outcome) {
-            call.finish(outcome);
+        if let Some((call, verdict)) = self.call.take().zip(verdict) {
+            call.finish_with(&verdict, error.map(|error| error as _));
         }
     }
 }
@@ -132,14 +150,16 @@ impl Body for ResponseBody {
     type Error = TransportError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> NextFrame {
+        self.progress = self.progress.max(Progress::Awaited);
         let mut frame = ready!(self.poll_in_time(cx));
+        self.progress = Progress::Delivering;
         if let (Some(Err(error)), Some(call)) = (&mut frame, &self.call) {
             error.by.attempts = call.attempts;
         }
         // A reader need not poll again once it has been told that the stream has ended.
         if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || self.is_end_stream() {
-            let outcome = self.outcome_of(frame.as_ref());
-            self.end(outcome);
+            let verdict = self.verdict_of(frame.as_ref());
+            self.end(verdict, frame.as_ref().and_then(|last| last.as_ref().err()));
         }
         Poll::Ready(frame)
     }
@@ -150,6 +170,14 @@ impl Body for ResponseBody {
 
     fn size_hint(&self) -> SizeHint {
         (self.download.as_ref()).map_or(SizeHint::with_exact(0), |download| download.size_hint())
+    }
+}
+
+impl Drop for ResponseBody {
+    /// A head alone must not count as a quick success, if the caller waited for more in vain.
+    fn drop(&mut self) {
+        let abandoned = self.call.take_if(|_| self.progress == Progress::Awaited);
+        abandoned.into_iter().for_each(InFlight::abandon);
     }
 }
 

@@ -22,6 +22,8 @@ use crate::provider::InFlight;
 use crate::report::Outcome;
 use crate::transport::{Connection, HttpClient, HttpFuture, Request, RequestBody, Transport};
 
+const PREVIOUS_ATTEMPTS: &str = "grpc-previous-rpc-attempts";
+
 /// Goes into a generated tonic client in place of a `Channel`. Made by [`Builder::grpc`].
 ///
 /// The cluster's errors reach the caller as `UNAVAILABLE`, `RESOURCE_EXHAUSTED` or
@@ -43,7 +45,17 @@ impl Builder<Connection, Request> {
     /// Builds a gRPC client: as [`http`](Self::http), on HTTP/2. A caller's `grpc-timeout` is the
     /// call's [`deadline`](Self::deadline), and each attempt tells the server what is left of that.
     pub fn grpc(self, transport: Transport) -> Result<GrpcClient, ConfigError> {
-        let builder = self.deadline_of(grpc_timeout).edit_attempt(send_deadline);
+        let builder = self
+            .deadline_of(grpc_timeout)
+            .edit_attempt(|request, attempt| {
+                send_deadline(request, attempt);
+                if attempt.repeats > 0 {
+                    request
+                        .headers_mut()
+                        .try_insert(PREVIOUS_ATTEMPTS, attempt.repeats.into())
+                        .ok();
+                }
+            });
         let http = builder.client(transport, true)?;
         Ok(GrpcClient { http, only: None })
     }

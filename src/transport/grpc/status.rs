@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use h2::Reason;
 use http::{HeaderMap, HeaderValue};
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Status};
 
 use crate::error::{Error, TransportError, causes};
-use crate::report::{AnsweredBy, Outcome};
+use crate::policy::RetryOn;
+use crate::report::AnsweredBy;
 use crate::transport::body::UploadError;
-use crate::transport::outcome::GRPC_STATUS;
-use crate::transport::response::{GRPC_PUSHBACK, pushback_millis, statuses};
+use crate::transport::outcome::{GRPC_PUSHBACK, GRPC_STATUS, of_error};
+use crate::transport::response::{pushback_millis, statuses};
 
 const PROVIDER: &str = "tower-cluster-provider";
 const ATTEMPTS: &str = "tower-cluster-attempts";
@@ -63,22 +63,18 @@ fn cluster_code(error: &Error<TransportError>) -> Code {
     Code::from_i32(statuses(error).1.into())
 }
 
-/// As the table of errors in gRPC's PROTOCOL-HTTP2 has it.
+/// A request's own body may have failed with a status, which then stands.
 fn code(error: &TransportError) -> Code {
-    if error.is_timeout() {
-        return Code::DeadlineExceeded;
-    }
-    if error.outcome() == Outcome::CallerFault {
-        let upload = causes(error).skip_while(|cause| !cause.is::<UploadError>());
-        let mut own = upload.filter_map(|cause| cause.downcast_ref::<Status>());
-        return own.next().map_or(Code::Internal, Status::code);
-    }
-    let reset = (error.cause.downcast_ref::<h2::Error>()).filter(|error| error.is_reset());
-    match reset.and_then(h2::Error::reason) {
-        None | Some(Reason::REFUSED_STREAM) => Code::Unavailable,
-        Some(Reason::CANCEL) => Code::Cancelled,
-        Some(Reason::ENHANCE_YOUR_CALM) => Code::ResourceExhausted,
-        Some(Reason::INADEQUATE_SECURITY) => Code::PermissionDenied,
-        Some(_) => Code::Internal,
+    let upload = causes(error).skip_while(|cause| !cause.is::<UploadError>());
+    let own = upload
+        .filter_map(|cause| cause.downcast_ref::<Status>())
+        .next();
+    let mapped = || Code::from_i32(of_error(error).grpc_code.unwrap_or_default().into());
+    own.map_or_else(mapped, Status::code)
+}
+
+impl From<Code> for RetryOn {
+    fn from(code: Code) -> Self {
+        Self::Grpc(code as u8)
     }
 }
