@@ -8,6 +8,8 @@ use crate::report::Outcome;
 /// The longest pause that a provider gets for asking, unless its connection has another `max_pause`.
 pub(crate) const MAX_PAUSE: Duration = Duration::from_secs(30);
 
+pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
+
 /// An [`Outcome`], with the details that retries and pauses go by. A
 /// [classifier](crate::Builder::classify) may give either.
 ///
@@ -72,12 +74,15 @@ impl Verdict {
     }
 
     pub(crate) fn timed_out() -> Self {
-        const DEADLINE_EXCEEDED: u8 = 4;
         Self {
             ending: Ending::Timeout,
             grpc_code: Some(DEADLINE_EXCEEDED),
             ..Outcome::ProviderFault.into()
         }
+    }
+
+    pub(crate) fn is_out_of_time(&self) -> bool {
+        self.grpc_code == Some(DEADLINE_EXCEEDED)
     }
 
     pub(crate) fn wait(&self) -> Option<Duration> {

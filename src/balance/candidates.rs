@@ -4,7 +4,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::fmt;
 
-use crate::health::Reach;
+use crate::health::{KeyHash, Reach};
 use crate::provider::{FleetContext, Provider, Subset, WARM};
 use crate::random::{Random, below};
 use crate::time::Time;
@@ -30,7 +30,7 @@ pub struct Candidates<'a> {
     pub(crate) shortlist: Option<&'a [u32]>,
     pub(crate) reach: Reach,
     /// Where the call keeps the hash of its key.
-    pub(crate) key: Option<&'a Cell<Option<u64>>>,
+    pub(crate) key: Option<&'a Cell<Option<KeyHash>>>,
     /// If nobody has a penalty or is in slow start, each draw is spared a cache miss.
     has_penalties_or_cold: bool,
 }
@@ -120,7 +120,7 @@ impl<'a> Candidates<'a> {
     /// provider, and moves no other key.
     #[inline]
     pub fn set_key(&self, hash: u64) {
-        self.key.inspect(|key| key.set(Some(hash)));
+        self.key.inspect(|key| key.set(Some(KeyHash::new(hash))));
     }
 
     /// Whether some providers that are up are left out, as on a retry or after a busy first pick.

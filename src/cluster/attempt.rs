@@ -41,13 +41,16 @@ pin_project! {
 pub(super) struct AttemptResult<S: Service<Req>, Req> {
     pub(super) result: Result<S::Response, Error<S::Error>>,
     /// `None` if no provider was given the attempt.
-    pub(super) verdict: Option<Verdict>,
+    pub(super) outcome: Option<Outcome>,
+    /// The details of any outcome but a success.
+    pub(super) verdict: Option<Box<Verdict>>,
 }
 
 impl<S: Service<Req>, Req> AttemptResult<S, Req> {
     pub(super) fn unsent(error: Error<Infallible>) -> Self {
         Self {
             result: Err(error.map_provider(|never| match never {})),
+            outcome: None,
             verdict: None,
         }
     }
@@ -136,7 +139,7 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
         Self::Sent {
             response: sent.response,
             in_flight: Some(sent.in_flight),
-            classifier: cluster.hooks.classifier.clone(),
+            classifier: cluster.classifier.clone(),
         }
     }
 
@@ -187,7 +190,8 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
     pub(super) fn time_out(self: Pin<&mut Self>, is_at_fault: bool) -> AttemptResult<S, Req> {
         let mut timed_out = AttemptResult::unsent(Error::TimedOut);
         if let Stage::Sent { in_flight, .. } = self.project() {
-            timed_out.verdict = Some(Verdict::timed_out());
+            timed_out.outcome = Some(Outcome::ProviderFault);
+            timed_out.verdict = Some(Box::new(Verdict::timed_out()));
             (in_flight.iter_mut()).for_each(|in_flight| in_flight.time_out(is_at_fault));
         }
         timed_out
@@ -232,21 +236,26 @@ impl<S: ProviderService<Req>, Req> Future for AttemptFuture<S, Req> {
             Some(Poll::Pending) => return Poll::Pending,
             Some(Poll::Ready(result)) => {
                 let verdict = contain(|| classifier.classify(&result));
-                let verdict = verdict.unwrap_or(Outcome::CallerFault.into());
+                let verdict =
+                    verdict.unwrap_or_else(|| Some(Box::new(Outcome::CallerFault.into())));
                 (result.map_err(Error::Provider), verdict)
             }
             None => {
                 let mut verdict = Verdict::from(Outcome::ProviderFault);
                 verdict.ending = Ending::Error;
-                (Err(Error::Panicked), verdict)
+                (Err(Error::Panicked), Some(Box::new(verdict)))
             }
         };
         if let Some(in_flight) = in_flight {
-            in_flight.on_response(&verdict, result.as_ref().err().map(|error| error as _));
+            in_flight.on_response(
+                verdict.as_deref(),
+                result.as_ref().err().map(|error| error as _),
+            );
         }
         Poll::Ready(AttemptResult {
             result,
-            verdict: Some(verdict),
+            outcome: Some(verdict.as_ref().map_or(Outcome::Success, |own| own.outcome)),
+            verdict,
         })
     }
 }

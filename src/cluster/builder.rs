@@ -17,7 +17,7 @@ use crate::discovery::{
     Change, Edit, Reconciler, Resolver, Source, follow_discover, follow_resolver,
 };
 use crate::error::{ConfigError, ensure, ensure_span};
-use crate::health::{Classifier, classify_any};
+use crate::health::ClassifierSettings;
 use crate::policy::{CallPolicy, Layers, Rules, call_setters, rule_setters};
 use crate::provider::connection::{ConnectionSettings, NEEDS_TRANSPORT};
 use crate::provider::{Description, DownReason, FleetContext, Metering, ProviderService};
@@ -37,6 +37,7 @@ pub struct Builder<S: ProviderService<Req>, Req, C = OnResponse> {
 struct Settings<S: ProviderService<Req>, Req> {
     layers: Layers<Req>,
     hooks: Hooks<S, Req>,
+    classifier: ClassifierSettings<S::Response, S::Error>,
     checks: Vec<Check<S, Req>>,
     metering: Metering,
     clock: Clock,
@@ -51,12 +52,12 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> Builder<S, Req> {
         let settings = Settings {
             layers: Layers::default(),
             hooks: Hooks {
-                classifier: Classifier::new(classify_any),
                 edits: Vec::new(),
                 timeouts: Vec::new(),
                 deadlines: Vec::new(),
                 upload: None,
             },
+            classifier: ClassifierSettings::new(),
             checks: Vec::new(),
             metering: Metering::default(),
             clock: Clock::default(),
@@ -145,7 +146,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         mut self,
         classify: impl Fn(&Result<S::Response, S::Error>) -> V + Send + Sync + 'static,
     ) -> Self {
-        self.settings.hooks.classifier.set(classify);
+        self.settings.classifier.set(classify);
         self
     }
 
@@ -154,7 +155,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         mut self,
         revise: impl Fn(&Result<S::Response, S::Error>, Outcome) -> V + Send + Sync + 'static,
     ) -> Self {
-        self.settings.hooks.classifier.push(revise);
+        self.settings.classifier.push(revise);
         self
     }
 
@@ -164,7 +165,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
         mut self,
         classify: fn(&Result<S::Response, S::Error>) -> Verdict,
     ) -> Self {
-        self.settings.hooks.classifier.built_in = classify;
+        self.settings.classifier.built_in = Some(classify);
         self
     }
 
@@ -313,6 +314,7 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static, C> Builder<S, Req, 
             context,
             random: Random::new(settings.seed),
             hooks: settings.hooks,
+            classifier: settings.classifier.build(),
             refusals: RefusalCache::new(),
             commands,
             runtime,

@@ -133,7 +133,7 @@ impl<S: ProviderService<Req>, Req, C: Completion<S::Response>> ResponseFuture<S,
             }
             guard.take()
         });
-        let inspected = inspect(last.verdict.map(|own| own.outcome), in_flight.as_ref());
+        let inspected = inspect(last.outcome, in_flight.as_ref());
         let reply = last.result.map(|response| {
             let in_flight = in_flight.expect("a response comes with its guard");
             this.completion.track(in_flight, response)

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use tower::Service;
 
-use crate::health::Classifier;
 use crate::provider::{Provider, UploadClock};
 
 type EditFn<Req> = Box<dyn Fn(&mut Req, &Attempt<'_>) + Send + Sync>;
@@ -14,7 +13,6 @@ pub(super) type TimeoutFn<Req> = Box<dyn Fn(&Req) -> Option<Duration> + Send + S
 pub(super) type UploadFn<Future> = fn(&Future) -> Option<Arc<UploadClock>>;
 
 pub(super) struct Hooks<S: Service<Req>, Req> {
-    pub(super) classifier: Classifier<S::Response, S::Error>,
     pub(super) edits: Vec<EditFn<Req>>,
     pub(super) timeouts: Vec<TimeoutFn<Req>>,
     pub(super) deadlines: Vec<TimeoutFn<Req>>,

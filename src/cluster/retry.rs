@@ -10,9 +10,7 @@ use std::time::Duration;
 use super::attempt::AttemptFuture;
 use super::state::{CallState, ClusterState};
 use crate::health::RetryBudget;
-use crate::policy::{
-    Backoff, CallOptions, Hedge, LatencyQuantile, Matches, Parallel, Resolved, RetryOn,
-};
+use crate::policy::{Backoff, CallOptions, LatencyQuantile, Matches, Parallel, Resolved, RetryOn};
 use crate::provider::ProviderService;
 use crate::report::Outcome;
 use crate::sync::contain;
@@ -37,7 +35,7 @@ pub(super) enum Reason {
     /// A retry that found no provider that is well and untried.
     Return,
     HedgeOrFork,
-    /// One of a [series](Hedge::attempts), which may share a provider.
+    /// One of a [series](crate::Hedge::attempts), which may share a provider.
     SeriesHedge,
 }
 
@@ -53,9 +51,10 @@ pub(super) struct RetryState<S: ProviderService<Req>, Req> {
     /// The request as the caller made it, from which each further attempt is copied.
     spare: Req,
     plan: RetryPlan,
-    hedge: Option<(Hedge, Arc<LatencyQuantile>)>,
+    /// The quantile at which it hedges, and the estimate of that.
+    hedge: Option<(f64, Arc<LatencyQuantile>)>,
     /// The budget, if it is one that successes pay into. As in grpcio, only repeatable calls' do.
-    throttle: Option<RetryBudget>,
+    throttle: Option<Box<RetryBudget>>,
 }
 
 struct RetryPlan {
@@ -105,7 +104,8 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
                 });
                 (
                     parallel,
-                    is_repeatable.then(|| (hedge, Arc::clone(latency))),
+                    (hedge.quantile().filter(|_| is_repeatable))
+                        .map(|own| (own, Arc::clone(latency))),
                 )
             }
             Some(Parallel::Fork(providers)) => {
@@ -129,7 +129,7 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
             hedge,
             throttle: budget
                 .filter(|budget| budget.is_throttle() && is_repeatable)
-                .cloned(),
+                .map(|own| Box::new(own.clone())),
         })
     }
 
@@ -148,8 +148,11 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
     /// Notes the result that the caller gets.
     #[inline]
     pub(super) fn on_answer(&self, outcome: Outcome, call: &CallState) {
-        if let Some((hedge, latency)) = self.hedge.as_ref().filter(|_| !outcome.is_failure()) {
-            latency.observe(*hedge, self.cluster.context.clock.now().since(call.began));
+        if let Some((quantile, latency)) = self.hedge.as_ref().filter(|_| !outcome.is_failure()) {
+            latency.observe(
+                *quantile,
+                self.cluster.context.clock.now().since(call.began),
+            );
         }
         if let Some(throttle) = (self.throttle.as_ref()).filter(|_| outcome == Outcome::Success) {
             throttle.on_success();

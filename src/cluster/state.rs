@@ -12,6 +12,7 @@ use tower::Service;
 use super::hooks::{Hooks, TimeoutFn};
 use crate::discovery::{Command, SnapshotCell};
 use crate::error::Error;
+use crate::health::{Classifier, KeyHash};
 use crate::policy::{CallOptions, Resolved};
 use crate::provider::{FleetContext, InFlight, ProviderService, is_inside_provider};
 use crate::queue::{self, Terms, Ticket};
@@ -31,6 +32,7 @@ pub(super) struct ClusterState<S: ProviderService<Req>, Req> {
     pub(super) context: Arc<FleetContext>,
     pub(super) random: Random,
     pub(super) hooks: Hooks<S, Req>,
+    pub(super) classifier: Classifier<S::Response, S::Error>,
     pub(super) refusals: RefusalCache,
     pub(super) commands: mpsc::Sender<Command<S, Req>>,
     pub(super) runtime: tokio::runtime::Handle,
@@ -72,7 +74,7 @@ pub(super) struct CallState {
     /// Random bits for routers. They are drawn once, so a split cannot drift between tries.
     pub(super) seed: Cell<Option<u64>>,
     /// The hash of its key, if the strategy went by one.
-    pub(super) key: Cell<Option<u64>>,
+    pub(super) key: Cell<Option<KeyHash>>,
     /// The provider whose shared limit is fetching this call's permit.
     pub(super) awaited: Cell<Option<u64>>,
 }

@@ -152,16 +152,16 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
         let Some(retry) = self.retry.as_mut() else {
             return Some(ended);
         };
-        let Some((verdict, in_flight)) = ended.0.verdict.as_ref().zip(ended.1.as_mut()) else {
+        let Some((outcome, in_flight)) = ended.0.outcome.zip(ended.1.as_mut()) else {
             self.on_unplaced(index, ended);
             return None;
         };
-        let is_final = verdict.outcome == Outcome::Success || {
+        let is_final = ended.0.verdict.as_ref().is_none_or(|verdict| {
             *self.now = self.clock.now().max(*self.now);
             retry.follow_up(verdict, in_flight.provider_id, self.call, *self.now)
-        };
+        });
         if is_final {
-            retry.on_answer(verdict.outcome, self.call);
+            retry.on_answer(outcome, self.call);
             return Some(ended);
         }
         if retry.next_scheduled().is_some() {
@@ -181,7 +181,7 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
             let found_nobody = matches!(ended.0.result, Err(Error::NoProvider { .. }));
             retry.on_unplaced(further, found_nobody, self.call, *self.now);
         }
-        let earlier = (self.failure.as_ref()).map(|own| own.0.verdict.map(|own| own.outcome));
+        let earlier = (self.failure.as_ref()).map(|own| own.0.outcome);
         if earlier.is_none_or(|outcome| outcome == Some(Outcome::Unprocessed))
             || matches!(ended.0.result, Err(Error::TimedOut))
         {

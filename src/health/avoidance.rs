@@ -3,6 +3,7 @@
 //! A trial is due after a number of good calls elsewhere or a time, whichever comes first. Both grow
 //! with each trial that fails while the peers do well.
 
+use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::Duration;
@@ -15,6 +16,17 @@ use crate::time::Time;
 const HOLDS: [(u64, u64); 4] = [(6, 1), (24, 2), (96, 4), (u64::MAX, 8)];
 /// The bit that marks an avoidance which every strategy must keep to.
 const BINDING: u8 = 4;
+
+/// Part of the hash of a call's key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct KeyHash(NonZeroU32);
+
+impl KeyHash {
+    #[inline]
+    pub(crate) fn new(hash: u64) -> Self {
+        Self(NonZeroU32::MIN | ((hash ^ hash >> 32) as u32) << 1)
+    }
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Avoidance {
@@ -79,12 +91,12 @@ impl Avoidance {
 
     /// A hashed call leaves its owner only if its own key has failed there, so that one bad request
     /// moves nobody else's keys.
-    pub(super) fn applies_to(&self, key: Option<u64>) -> bool {
+    pub(super) fn applies_to(&self, key: Option<KeyHash>) -> bool {
         key.is_none_or(|key| self.symptom() == Some(Symptom::Failures) && self.has_failed(key))
     }
 
     /// Returns whether the key had failed before.
-    pub(super) fn add_failed_key(&self, key: u64) -> bool {
+    pub(super) fn add_failed_key(&self, key: KeyHash) -> bool {
         let had_failed = self.has_failed(key);
         self.failed_keys.fetch_or(bits_of(key), Relaxed);
         had_failed
@@ -101,12 +113,12 @@ impl Avoidance {
         }
     }
 
-    fn has_failed(&self, key: u64) -> bool {
+    fn has_failed(&self, key: KeyHash) -> bool {
         bits_of(key) & !self.failed_keys.load(Relaxed) == 0
     }
 }
 
-fn bits_of(key: u64) -> u64 {
-    let hash = mix(key, 0);
+fn bits_of(key: KeyHash) -> u64 {
+    let hash = mix(key.0.get().into(), 0);
     1 << (hash & 63) | 1 << (hash >> 6 & 63) | 1 << (hash >> 12 & 63)
 }

@@ -11,16 +11,18 @@ use crate::report::Outcome;
 use crate::verdict::{Ending, Verdict};
 
 type Step<T, E> = dyn Fn(&Result<T, E>, Verdict) -> Verdict + Send + Sync;
+type Classify<T, E> = dyn Fn(&Result<T, E>) -> Verdict + Send + Sync;
 
-/// A built-in classifier, and then the user's. With none of those it costs nothing to carry.
-pub(crate) struct Classifier<T, E> {
-    pub(crate) built_in: fn(&Result<T, E>) -> Verdict,
-    users: Option<Arc<Step<T, E>>>,
+/// What the user has given for classifying.
+pub(crate) struct ClassifierSettings<T, E> {
+    /// A transport's, which comes first.
+    pub(crate) built_in: Option<fn(&Result<T, E>) -> Verdict>,
+    users: Option<Box<Step<T, E>>>,
 }
 
-impl<T, E> Classifier<T, E> {
-    pub(crate) fn new(built_in: fn(&Result<T, E>) -> Verdict) -> Self {
-        let users = None;
+impl<T: 'static, E: 'static> ClassifierSettings<T, E> {
+    pub(crate) fn new() -> Self {
+        let (built_in, users) = (None, None);
         Self { built_in, users }
     }
 
@@ -29,52 +31,79 @@ impl<T, E> Classifier<T, E> {
         &mut self,
         classify: impl Fn(&Result<T, E>) -> V + Send + Sync + 'static,
     ) {
-        self.users = Some(Arc::new(move |result, so_far| {
-            classify(result).into().or(so_far)
-        }));
+        self.users = None;
+        self.push(move |result, _| classify(result));
     }
 
     /// Adds one after them.
     pub(crate) fn push<V: Into<Verdict>>(
         &mut self,
         revise: impl Fn(&Result<T, E>, Outcome) -> V + Send + Sync + 'static,
-    ) where
-        T: 'static,
-        E: 'static,
-    {
+    ) {
         let earlier = self.users.take();
-        self.users = Some(Arc::new(move |result, built_in| {
+        self.users = Some(Box::new(move |result, built_in| {
             let so_far = (earlier.as_ref()).map_or(built_in, |step| step(result, built_in));
             revise(result, so_far.outcome).into().or(so_far)
         }));
     }
 
-    #[inline]
-    pub(crate) fn classify(&self, result: &Result<T, E>) -> Verdict {
-        let mut verdict = (self.built_in)(result);
-        if result.is_err() {
-            verdict.ending = Ending::Error;
+    pub(crate) fn build(self) -> Classifier<T, E> {
+        if self.built_in.is_none() && self.users.is_none() {
+            return Classifier::OfErrors(of_any_error);
         }
-        (self.users.as_ref()).map_or(verdict, |step| step(result, verdict))
+        let built_in = self.built_in.unwrap_or(|result| {
+            (result.as_ref()).map_or_else(of_any_error, |_| Outcome::Success.into())
+        });
+        Classifier::of_results(move |result| {
+            (self.users.as_ref())
+                .map_or_else(|| built_in(result), |step| step(result, built_in(result)))
+        })
+    }
+}
+
+/// Every call carries one, so it is two words, and the default costs nothing to clone.
+pub(crate) enum Classifier<T, E> {
+    /// `Ok` is a success.
+    OfErrors(fn(&E) -> Verdict),
+    OfResults(Arc<Box<Classify<T, E>>>),
+}
+
+impl<T, E> Classifier<T, E> {
+    pub(crate) fn of_results(
+        classify: impl Fn(&Result<T, E>) -> Verdict + Send + Sync + 'static,
+    ) -> Self {
+        Self::OfResults(Arc::new(Box::new(classify)))
+    }
+
+    /// `None` is a success. Any other verdict is boxed, since moving one by value slows every call.
+    #[inline]
+    pub(crate) fn classify(&self, result: &Result<T, E>) -> Option<Box<Verdict>> {
+        let mut verdict = match self {
+            Self::OfErrors(classify) => classify(result.as_ref().err()?),
+            Self::OfResults(classify) => classify(result),
+        };
+        (verdict.outcome != Outcome::Success).then(|| {
+            if result.is_err() {
+                verdict.ending = Ending::Error;
+            }
+            Box::new(verdict)
+        })
     }
 }
 
 impl<T, E> Clone for Classifier<T, E> {
     #[inline]
     fn clone(&self) -> Self {
-        Self {
-            built_in: self.built_in,
-            users: self.users.clone(),
+        match self {
+            Self::OfErrors(classify) => Self::OfErrors(*classify),
+            Self::OfResults(classify) => Self::OfResults(Arc::clone(classify)),
         }
     }
 }
 
-/// `Ok` is a success and `Err` the provider's fault, unless it is a refusal by this crate's limits.
-pub(crate) fn classify_any<T, E: 'static>(result: &Result<T, E>) -> Verdict {
-    match result {
-        Ok(_) => Outcome::Success.into(),
-        Err(error) => of_own_error(error).unwrap_or(Outcome::ProviderFault.into()),
-    }
+/// An error is the provider's fault, unless it is a refusal by this crate's limits.
+fn of_any_error<E: 'static>(error: &E) -> Verdict {
+    of_own_error(error).unwrap_or(Outcome::ProviderFault.into())
 }
 
 fn of_own_error(error: &dyn Any) -> Option<Verdict> {

@@ -28,7 +28,7 @@ impl<T, E> BreakerLayer<T, E> {
     /// Checks the settings. Every `Err` counts as a failure.
     pub fn new(breaker: Breaker) -> Result<Self, ConfigError> {
         breaker.validate()?;
-        let classifier = Classifier::new(|result| Outcome::of(result).into());
+        let classifier = Classifier::OfErrors(|_| Outcome::ProviderFault.into());
         Ok(Self {
             breaker,
             classifier,
@@ -41,7 +41,7 @@ impl<T, E> BreakerLayer<T, E> {
         mut self,
         classify: impl Fn(&Result<T, E>) -> Outcome + Send + Sync + 'static,
     ) -> Self {
-        self.classifier.set(classify);
+        self.classifier = Classifier::of_results(move |result| classify(result).into());
         self
     }
 }
@@ -154,7 +154,8 @@ impl<F: Future<Output = Result<T, E>>, T, E> Future for BreakerFuture<F, T, E> {
             return Poll::Ready(Err(Error::BreakerOpen { retry_after }));
         };
         let result = ready!(response.poll(cx));
-        let outcome = this.call.shared.layer.classifier.classify(&result).outcome;
+        let verdict = this.call.shared.layer.classifier.classify(&result);
+        let outcome = verdict.map_or(Outcome::Success, |own| own.outcome);
         this.call.report(Some(outcome));
         Poll::Ready(result.map_err(Error::Provider))
     }

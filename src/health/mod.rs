@@ -12,11 +12,12 @@ mod pause;
 mod penalty;
 mod provider;
 
+pub(crate) use self::avoidance::KeyHash;
 pub use self::breaker::Breaker;
 pub(crate) use self::breaker::CallKind;
 pub use self::budget::Budget;
 pub(crate) use self::budget::RetryBudget;
-pub(crate) use self::classifier::{Classifier, classify_any};
+pub(crate) use self::classifier::{Classifier, ClassifierSettings};
 pub use self::layer::{BreakerFuture, BreakerLayer, BreakerService};
 pub(crate) use self::outlier::{HealthConfig, HealthEvent, OutlierDetector, Placement};
 pub use self::penalty::{Penalty, PenaltyKind};

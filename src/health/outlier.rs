@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
+use super::avoidance::KeyHash;
 use super::breaker::{Breaker, CallKind, Transition, Trigger};
 use super::evidence::{Evidence, FleetHistory, Symptom};
 use super::provider::{ProviderHealth, Record};
@@ -80,7 +81,7 @@ impl HealthConfig {
 pub(crate) struct Placement {
     pub(crate) kind: CallKind,
     /// The hash of its key, if that chose the provider.
-    pub(crate) key: Option<u64>,
+    pub(crate) key: Option<KeyHash>,
     /// Whether an earlier attempt of its call reached a provider.
     pub(crate) is_repeat: bool,
 }

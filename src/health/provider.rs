@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use super::avoidance::Avoidance;
+use super::avoidance::{Avoidance, KeyHash};
 use super::breaker::{CallKind, CircuitBreaker};
 use super::evidence::Evidence;
 use super::pause::Pause;
@@ -64,7 +64,7 @@ impl ProviderHealth {
     pub(crate) fn admits(
         &self,
         reach: Reach,
-        key: Option<u64>,
+        key: Option<KeyHash>,
         good_calls: u64,
         now: Time,
     ) -> bool {

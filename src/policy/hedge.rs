@@ -68,6 +68,13 @@ impl Hedge {
         self
     }
 
+    pub(crate) fn quantile(&self) -> Option<f64> {
+        match self.trigger {
+            Trigger::Quantile(quantile) => Some(quantile),
+            Trigger::Delay(_) => None,
+        }
+    }
+
     pub(super) fn validate(&self) -> Result<(), ConfigError> {
         if let Some(attempts) = self.series {
             ensure!(
@@ -115,10 +122,7 @@ impl LatencyQuantile {
         }
     }
 
-    pub(crate) fn observe(&self, hedge: Hedge, latency: Duration) {
-        let Trigger::Quantile(quantile) = hedge.trigger else {
-            return;
-        };
+    pub(crate) fn observe(&self, quantile: f64, latency: Duration) {
         let (latency, seen) = (latency.as_nanos() as f64, self.seen.load(Relaxed));
         let estimate = f64::from_bits(self.estimate.load(Relaxed));
         // Early steps are long, so that a first call that was unusually slow or quick is soon outweighed.

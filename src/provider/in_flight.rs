@@ -33,8 +33,8 @@ pub struct InFlight {
     /// The same, less the wait for the caller's upload until then.
     first_byte: Time,
     cost: u32,
-    /// A failure from this time on is the doing of a caller that left too little time.
-    excused_from: Time,
+    /// Whether its caller left it less time than calls usually take.
+    is_hurried: bool,
     placement: Placement,
     outcome: Option<Outcome>,
     /// Whether anything reads the report's times. If not, the clock is not read again.
@@ -63,7 +63,7 @@ impl InFlight {
             answered: Time::NEVER,
             first_byte: Time::NEVER,
             cost,
-            excused_from: Time::NEVER,
+            is_hurried: false,
             placement,
             outcome: None,
             has_ended: false,
@@ -77,7 +77,10 @@ impl InFlight {
 
     #[inline]
     pub(crate) fn finish_with(mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
-        self.judge(verdict, error);
+        self.judge(
+            Some(verdict).filter(|own| own.outcome != Outcome::Success),
+            error,
+        );
     }
 
     /// Ends a call whose caller gave up before any of the body had come.
@@ -90,9 +93,7 @@ impl InFlight {
     #[inline]
     pub(crate) fn set_callers_limit(&mut self, expiry: Time) {
         let allowed = expiry.nanos_since(self.sent);
-        if (allowed as f32) < self.state.fleet.latency.nanos() {
-            self.excused_from = self.sent.plus_nanos(allowed / 2);
-        }
+        self.is_hurried = (allowed as f32) < self.state.fleet.latency.nanos();
     }
 
     /// The provider, and the attempts that the call has made.
@@ -108,7 +109,8 @@ impl InFlight {
     pub(crate) fn time_out(&mut self, is_at_fault: bool) {
         let now = self.state.fleet.clock.now();
         let was_callers = self.less_upload(now).since(self.sent) * 2 < now.since(self.sent);
-        self.outcome = (is_at_fault && !was_callers).then_some(Outcome::ProviderFault);
+        self.outcome =
+            (is_at_fault && !was_callers && !self.is_hurried).then_some(Outcome::ProviderFault);
         self.state
             .health
             .set_last_error(Verdict::timed_out().describe());
@@ -120,24 +122,30 @@ impl InFlight {
         self.sent
     }
 
-    /// Notes the response. Latency stops here, however long a body then streams.
+    /// Notes the response. Latency stops here, however long a body then streams. No verdict is a success.
     #[inline]
-    pub(crate) fn on_response(&mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
+    pub(crate) fn on_response(
+        &mut self,
+        verdict: Option<&Verdict>,
+        error: Option<&dyn fmt::Display>,
+    ) {
         self.answered = self.now();
         self.first_byte = self.less_upload(self.answered);
         self.judge(verdict, error);
     }
 
     #[inline]
-    fn judge(&mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
-        self.outcome = Some(verdict.outcome);
-        if verdict.outcome != Outcome::Success || self.placement.kind != CallKind::Ordinary {
-            self.judge_unusual(verdict, error);
+    fn judge(&mut self, verdict: Option<&Verdict>, error: Option<&dyn fmt::Display>) {
+        self.outcome = Some(Outcome::Success);
+        if verdict.is_some() || self.placement.kind != CallKind::Ordinary {
+            self.judge_unusual(verdict.unwrap_or(&Outcome::Success.into()), error);
         }
     }
 
     #[cold]
     fn judge_unusual(&mut self, verdict: &Verdict, error: Option<&dyn fmt::Display>) {
+        self.outcome =
+            Some(verdict.outcome).filter(|_| !(self.is_hurried && verdict.is_out_of_time()));
         if self.has_ended {
             return;
         }
@@ -162,9 +170,7 @@ impl InFlight {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
-        if ended >= self.excused_from {
-            self.outcome.take_if(|outcome| outcome.is_failure());
-        }
+
         let report = self.report(ended);
         (self.state).on_report(&self.placement, &report, self.is_timed.then_some(ended));
         // Last, so that the call has stopped counting by the time its slot wakes a waiter.

@@ -12,7 +12,7 @@ use super::context::FleetContext;
 use super::meter::{Meter, Percentiles, Reading};
 use super::slow_start::SlowStart;
 use super::stats::{Recent, Stats};
-use crate::health::{CallKind, HealthEvent, Placement, ProviderHealth, Reach};
+use crate::health::{CallKind, HealthEvent, KeyHash, Placement, ProviderHealth, Reach};
 use crate::report::CallReport;
 use crate::time::Time;
 use crate::trace::event;
@@ -106,7 +106,7 @@ impl State {
 
     /// Whether its health lets a call of this reach, perhaps with a hashed key, go to it.
     #[inline]
-    pub(crate) fn admits(&self, reach: Reach, key: Option<u64>, now: Time) -> bool {
+    pub(crate) fn admits(&self, reach: Reach, key: Option<KeyHash>, now: Time) -> bool {
         !self.health.has_penalty(now)
             || (self.health).admits(reach, key, self.fleet.detector.good_calls(), now)
     }

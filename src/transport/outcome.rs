@@ -12,11 +12,10 @@ use tower::BoxError;
 use crate::error::TransportError;
 use crate::policy::RetryOn;
 use crate::report::Outcome;
-use crate::verdict::{GRPC_CODES, Verdict};
+use crate::verdict::{DEADLINE_EXCEEDED, GRPC_CODES, Verdict};
 
 const CANCELLED: u8 = 1;
 const UNKNOWN: u8 = 2;
-pub(super) const DEADLINE_EXCEEDED: u8 = 4;
 const PERMISSION_DENIED: u8 = 7;
 pub(super) const RESOURCE_EXHAUSTED: u8 = 8;
 const UNIMPLEMENTED: u8 = 12;

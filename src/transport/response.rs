@@ -4,10 +4,11 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
 use super::outcome::{
-    DEADLINE_EXCEEDED, GRPC_PUSHBACK, GRPC_STATUS, INTERNAL, LIMIT_SCOPE, LIMIT_SHED, ONE_REQUEST,
-    RESOURCE_EXHAUSTED, UNAVAILABLE,
+    GRPC_PUSHBACK, GRPC_STATUS, INTERNAL, LIMIT_SCOPE, LIMIT_SHED, ONE_REQUEST, RESOURCE_EXHAUSTED,
+    UNAVAILABLE,
 };
 use crate::error::Error;
+use crate::verdict::DEADLINE_EXCEEDED;
 
 /// The HTTP status and the gRPC code that fit `error`.
 pub(super) fn statuses<E>(error: &Error<E>) -> (StatusCode, u8) {
