@@ -9,6 +9,7 @@ mod builder;
 mod check;
 mod completion;
 mod dispatch;
+mod exhausted;
 mod explain;
 mod fail_back;
 mod future;

@@ -10,13 +10,14 @@ use crate::error::{Error, Refusal};
 use crate::report::Outcome;
 use crate::verdict::{Ending, Verdict};
 
+type BuiltIn<T, E> = fn(&Result<T, E>) -> Verdict;
 type Step<T, E> = dyn Fn(&Result<T, E>, Verdict) -> Verdict + Send + Sync;
 type Classify<T, E> = dyn Fn(&Result<T, E>) -> Verdict + Send + Sync;
 
 /// What the user has given for classifying.
 pub(crate) struct ClassifierSettings<T, E> {
     /// A transport's, which comes first.
-    pub(crate) built_in: Option<fn(&Result<T, E>) -> Verdict>,
+    pub(crate) built_in: Option<BuiltIn<T, E>>,
     users: Option<Box<Step<T, E>>>,
 }
 

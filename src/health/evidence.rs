@@ -13,6 +13,8 @@ const WINDOW: f32 = 128.0;
 /// About how many good calls the fleet's mean run spans, and the most that one run adds to it.
 const RUN_MEMORY: f32 = 64.0;
 const LONGEST_MEAN_RUN: u32 = 16;
+/// A shorter run is never suspect.
+const SHORTEST_SUSPECT_RUN: u32 = 3;
 /// A run this long is suspect whatever the fleet's rate.
 const ALWAYS_SUSPECT: u32 = 32;
 const GENERAL_RUN: f32 = 16.0;
@@ -151,10 +153,10 @@ impl Evidence {
     }
 
     /// Whether there is cause to avoid it. A run needs no word from its peers, which may be idle.
-    pub(super) fn is_suspect(&self, fleet: &FleetHistory, shortest_run: u32) -> bool {
+    pub(super) fn is_suspect(&self, fleet: &FleetHistory) -> bool {
         let is_unusual =
             self.run_chance(fleet) <= RUN_CHANCE_TO_AVOID || self.run >= ALWAYS_SUSPECT;
-        (self.run >= shortest_run && is_unusual)
+        (self.run >= SHORTEST_SUSPECT_RUN && is_unusual)
             || self.over_window.score() >= WINDOW_SCORE_TO_AVOID
     }
 

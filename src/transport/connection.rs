@@ -5,7 +5,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use http::{Response, StatusCode};
+use http::uri::PathAndQuery;
+use http::{HeaderValue, Response, StatusCode};
 use http_body::Body;
 use tower::{Service, ServiceExt};
 
@@ -14,7 +15,7 @@ use super::body::{ResponseBody, Terms, Timers};
 use super::check::run_check;
 use super::dial::Dialer;
 use super::layer::{AnyLayer, Sender};
-use super::outcome::{GRPC_STATUS, is_native_grpc, of_layer};
+use super::outcome::{GRPC_STATUS, LIMIT_SHED, is_native_grpc, of_layer};
 use super::pool::{AbortOnDrop, Pool, PoolGuard, Sending};
 use crate::error::TransportError;
 use crate::provider::connection::{ConnectionSettings, Opaque};
@@ -105,7 +106,8 @@ impl Service<Request> for Connection {
             request.body().terms,
             request.body_mut().start_clock(provider),
         );
-        let is_grpc = is_native_grpc(request.headers());
+        let method = is_native_grpc(request.headers()).then(|| request.uri().path_and_query());
+        let grpc_method = method.flatten().cloned();
         let sending = match (origin.apply(&mut request), &mut self.layered) {
             (Err(cause), _) => Sending::failed(self.pool.error(cause, Outcome::CallerFault)),
             (Ok(()), None) => self.pool.send(request),
@@ -124,7 +126,7 @@ impl Service<Request> for Connection {
             sending,
             terms,
             upload,
-            is_grpc,
+            grpc_method,
         }
     }
 }
@@ -162,7 +164,7 @@ pub struct ConnectionFuture {
     terms: Terms,
     timers: Option<Box<Timers>>,
     upload: Option<Arc<UploadClock>>,
-    is_grpc: bool,
+    grpc_method: Option<PathAndQuery>,
 }
 
 impl ConnectionFuture {
@@ -174,9 +176,20 @@ impl ConnectionFuture {
         let (dialer, terms) = (&self.pool.dialer, self.terms);
         let awaits_status =
             response.status() == StatusCode::OK && !response.headers().contains_key(GRPC_STATUS);
+        if let Some(method) = self.grpc_method.as_ref().filter(|_| !awaits_status) {
+            let is_for_method =
+                |mark: &HeaderValue| mark.as_bytes().ends_with(method.as_str().as_bytes());
+            if !response
+                .headers()
+                .get(LIMIT_SHED)
+                .is_some_and(is_for_method)
+            {
+                response.headers_mut().remove(LIMIT_SHED);
+            }
+        }
         let body = response.body_mut();
         body.max_pause = dialer.max_pause;
-        body.awaits_grpc_status = self.is_grpc && awaits_status;
+        body.awaits_grpc_status = self.grpc_method.is_some() && awaits_status;
         let stall = terms.timeout.filter(|_| body.size_hint().exact().is_some());
         let max_idle = stall.into_iter().chain(terms.idle_timeout).min();
         body.timers = Timers::new(

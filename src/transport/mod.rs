@@ -38,7 +38,7 @@ pub use self::layer::Sender;
 pub use self::options::ConnectionOptions;
 pub use self::request::{extension, header, header_number, path};
 pub use self::response::error_response;
-pub use self::server::{HttpLimitLayer, HttpLimitService};
+pub use self::server::{HttpLimitFuture, HttpLimitLayer, HttpLimitService};
 pub use self::settings::Transport;
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;

@@ -27,6 +27,7 @@ const UNAUTHENTICATED: u8 = 16;
 pub(super) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 pub(super) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 /// Marks a refusal that was made before the server had done anything for the request.
+/// For gRPC it names the method, because a handler that passes on another call's status passes this on too.
 pub(super) const LIMIT_SHED: HeaderName = HeaderName::from_static("x-limit-shed");
 
 /// Marks a refusal that concerns one request's key, cost or priority, and not the server.

@@ -1,6 +1,7 @@
 //! The cluster's errors as HTTP and gRPC responses.
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::uri::PathAndQuery;
 use http::{HeaderValue, Response, StatusCode};
 
 use super::outcome::{
@@ -60,17 +61,19 @@ fn grpc_error_response<B: Default, E>(error: &Error<E>) -> Response<B> {
     response
 }
 
-/// What a limit in front of a server answers, to a gRPC call or another, and for one request or all.
-pub(super) fn shed_response<const IS_GRPC: bool, const IS_FOR_ONE: bool, B: Default, E>(
+/// What a limit in front of a server answers.
+pub(super) fn shed_response<B: Default, E>(
     error: &Error<E>,
+    grpc_method: Option<&PathAndQuery>,
+    is_for_one_request: bool,
 ) -> Response<B> {
-    let mut response = match IS_GRPC {
-        true => grpc_error_response(error),
-        false => whole_server_response(error),
+    let (mut response, mark) = match grpc_method {
+        Some(method) => (grpc_error_response(error), method.as_str()),
+        None => (whole_server_response(error), "true"),
     };
     let headers = response.headers_mut();
-    headers.insert(LIMIT_SHED, HeaderValue::from_static("true"));
-    if IS_FOR_ONE {
+    headers.extend(HeaderValue::from_str(mark).map(|mark| (LIMIT_SHED, mark)));
+    if is_for_one_request {
         headers.insert(LIMIT_SCOPE, ONE_REQUEST);
     }
     response

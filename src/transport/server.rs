@@ -1,11 +1,12 @@
 //! Limits in front of an HTTP or gRPC server.
 
 use std::fmt;
-use std::task::{Context, Poll};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
-use futures_util::FutureExt;
-use futures_util::future::Map;
+use http::uri::PathAndQuery;
 use http::{Request, Response};
+use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
 use super::outcome::is_grpc;
@@ -36,39 +37,62 @@ impl<Q: Quota, B, S> Layer<S> for HttpLimitLayer<Q, B> {
 /// The service of an [`HttpLimitLayer`].
 pub struct HttpLimitService<S, Q: Quota, B>(LimitService<S, Q, Request<B>>);
 
-type Answer<T, E> = fn(Result<T, Error<E>>) -> Result<T, E>;
-
 impl<S, Q: Quota, B, Body: Default> Service<Request<B>> for HttpLimitService<S, Q, B>
 where
     S: Service<Request<B>, Response = Response<Body>> + Clone,
 {
     type Response = S::Response;
     type Error = S::Error;
-    type Future = Map<LimitFuture<S, Q, Request<B>>, Answer<S::Response, S::Error>>;
+    type Future = HttpLimitFuture<LimitFuture<S, Q, Request<B>>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.0.inner_mut().poll_ready(cx)
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let kind = (is_grpc(request.headers()), self.0.tells_requests_apart());
-        let answer: Answer<_, _> = match kind {
-            (true, true) => answered::<true, true, _, _>,
-            (true, false) => answered::<true, false, _, _>,
-            (false, true) => answered::<false, true, _, _>,
-            (false, false) => answered::<false, false, _, _>,
-        };
-        self.0.call(request).map(answer)
+        let is_grpc = is_grpc(request.headers());
+        HttpLimitFuture {
+            grpc_method: is_grpc
+                .then(|| request.uri().path_and_query().cloned())
+                .flatten(),
+            is_for_one_request: self.0.tells_requests_apart(),
+            response: self.0.call(request),
+        }
     }
 }
 
-fn answered<const IS_GRPC: bool, const IS_FOR_ONE: bool, B: Default, E>(
-    result: Result<Response<B>, Error<E>>,
-) -> Result<Response<B>, E> {
-    result.or_else(|error| match error {
-        Error::Provider(own) => Err(own),
-        refusal => Ok(shed_response::<IS_GRPC, IS_FOR_ONE, _, _>(&refusal)),
-    })
+pin_project! {
+    /// The future of an [`HttpLimitService`].
+    pub struct HttpLimitFuture<F> {
+        #[pin]
+        response: F,
+        grpc_method: Option<PathAndQuery>,
+        is_for_one_request: bool,
+    }
+}
+
+impl<F: Future<Output = Result<Response<B>, Error<E>>>, B: Default, E> Future
+    for HttpLimitFuture<F>
+{
+    type Output = Result<Response<B>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        Poll::Ready(ready!(this.response.poll(cx)).or_else(|error| match error {
+            Error::Provider(own) => Err(own),
+            refusal => Ok(shed_response(
+                &refusal,
+                this.grpc_method.as_ref(),
+                *this.is_for_one_request,
+            )),
+        }))
+    }
+}
+
+impl<F> fmt::Debug for HttpLimitFuture<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HttpLimitFuture").finish_non_exhaustive()
+    }
 }
 
 impl<Q: Quota, B> Clone for HttpLimitLayer<Q, B> {

@@ -316,3 +316,28 @@ async fn retry_waits_out_a_short_pause() {
         (200, 3)
     );
 }
+
+#[tokio::test]
+async fn a_grpc_call_is_shed_only_by_a_limit_on_that_very_call() {
+    let layer = LimitLayer::new(Throttle::new(TokenBucket::per_minute(1)).unwrap()).unwrap();
+    let limited = layer.http().layer(service_fn(async |_: Request<Incoming>| {
+        Ok::<_, tower::BoxError>(
+            Response::builder()
+                .header("grpc-status", 0)
+                .body(text(""))?,
+        )
+    }));
+    let full = Server::new(move |request| limited.clone().oneshot(request)).await;
+    // What a handler answers if it acts, calls a full server, and returns that call's status.
+    let passed_on: Headers = &[("grpc-status", "8"), ("x-limit-shed", "/a.Stock/Get")];
+    for (server, refused) in [(full, 0), (answering(200, passed_on, 0).await, 3)] {
+        let roomy = answering(200, GRPC_OK, 0).await;
+        let client = in_rotation().grpc(to(&[&server, &roomy])).unwrap();
+        until_ready(&client, 2).await;
+        let replies = join_all((0..6).map(|_| grpc_call(&client, None))).await;
+        assert_eq!(
+            replies.iter().filter(|reply| reply.is_err()).count(),
+            refused
+        );
+    }
+}

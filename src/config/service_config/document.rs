@@ -1,22 +1,16 @@
-//! gRPC service configs, as they are: timeouts, wait-for-ready, retries, hedging and retry
-//! throttling (gRFC A6).
+//! The JSON of a service config. Values are read by hand, so that each error names its field.
+//! Protobuf's JSON allows both spellings of a name, and numbers in quotes.
 
 use std::collections::BTreeMap;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::text::Format;
-use crate::cluster::Builder;
-use crate::discovery::Update;
 use crate::error::{ConfigError, ensure};
 use crate::health::Budget;
-use crate::policy::{Backoff, CallPolicy, Hedge, RetryOn, Rules};
-use crate::provider::ProviderService;
-use crate::route::Invocation;
+use crate::policy::{Backoff, Hedge, RetryOn, Rules};
 use crate::time::CENTURY;
 use crate::verdict::GRPC_CODES;
 
@@ -24,133 +18,24 @@ use crate::verdict::GRPC_CODES;
 const MAX_ATTEMPTS: f64 = 5.0;
 const MAX_TOKENS: f64 = 1_000.0;
 
-/// A gRPC service config. Parse one with [`str::parse`], and give it to [`Builder::service_config`].
-///
-/// It takes `methodConfig` with `timeout`, `waitForReady`, `retryPolicy` and `hedgingPolicy`, and
-/// `retryThrottling`. Any other field is an error. A method that has either policy is repeatable.
-///
-/// ```
-/// use tower_cluster::config::ServiceConfig;
-///
-/// let config: ServiceConfig = r#"{"methodConfig": [{
-///     "name": [{"service": "shop.Cart", "method": "Get"}],
-///     "timeout": "1.5s",
-///     "hedgingPolicy": {"maxAttempts": 3, "hedgingDelay": "0.05s"}
-/// }]}"#.parse()?;
-/// # Ok::<(), tower_cluster::ConfigError>(())
-/// ```
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Document")]
-pub struct ServiceConfig {
-    /// By service and method. Either can be empty, which stands for all.
-    methods: BTreeMap<(String, String), MethodSettings>,
-    throttling: Option<Budget>,
-}
+/// By service and method. Either can be empty, which stands for all.
+pub(super) type Methods = BTreeMap<(String, String), MethodSettings>;
 
 #[derive(Clone, Debug, PartialEq)]
-struct MethodSettings {
-    deadline: Option<Duration>,
-    wait_for_ready: Option<bool>,
-    repeats: Option<Repeats>,
+pub(super) struct MethodSettings {
+    pub(super) deadline: Option<Duration>,
+    pub(super) wait_for_ready: Option<bool>,
+    pub(super) repeats: Option<Repeats>,
 }
 
 /// A retry policy or a hedging policy.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Repeats {
-    retries: u32,
-    backoff: Option<Backoff>,
-    hedge: Option<Hedge>,
-    codes: Arc<[RetryOn]>,
+pub(super) struct Repeats {
+    pub(super) retries: u32,
+    pub(super) backoff: Option<Backoff>,
+    pub(super) hedge: Option<Hedge>,
+    pub(super) codes: Arc<[RetryOn]>,
 }
-
-impl ServiceConfig {
-    pub(super) fn rules<Req: Invocation + 'static>(&self) -> Rules<Req> {
-        let mut rules = Rules::new();
-        for ((service, method), settings) in &self.methods {
-            let wider = [(service.clone(), String::new()), Default::default()];
-            let wider: Vec<_> = wider
-                .iter()
-                .filter_map(|name| self.methods.get(name))
-                .collect();
-            let mut policy = settings.policy(&wider);
-            if settings.repeats.is_some() && self.throttling.is_none() {
-                policy.budget = Some(None);
-            }
-            match (&**service, &**method) {
-                ("", _) => rules.defaults = policy,
-                (_, "") => rules.add_method_override([format!("/{service}/*")], policy),
-                _ => rules.add_method_override([format!("/{service}/{method}")], policy),
-            }
-        }
-        if let Some(throttling) = self.throttling {
-            rules.defaults.budget = Some(Some(throttling));
-        }
-        rules
-    }
-}
-
-impl MethodSettings {
-    /// In gRPC the most specific entry holds alone, so this undoes what the `wider` ones set.
-    fn policy<Req>(&self, wider: &[&Self]) -> CallPolicy<Req> {
-        let is_set = |test: fn(&Self) -> bool| test(self) || wider.iter().any(|own| test(own));
-        let mut policy = CallPolicy::new();
-        if is_set(|own| own.deadline.is_some()) {
-            policy = policy.deadline(self.deadline);
-        }
-        if is_set(|own| own.wait_for_ready.is_some()) {
-            policy = policy.wait_for_ready(self.wait_for_ready == Some(true));
-        }
-        if is_set(|own| own.repeats.is_some()) {
-            let own = self.repeats.clone().unwrap_or_default();
-            policy = (policy
-                .repeatable(self.repeats.is_some())
-                .retries(own.retries))
-            .backoff(own.backoff)
-            .hedge(own.hedge)
-            .retry_on(own.codes.iter().copied());
-        }
-        policy
-    }
-}
-
-impl FromStr for ServiceConfig {
-    type Err = ConfigError;
-
-    fn from_str(json: &str) -> Result<Self, ConfigError> {
-        Format::Json.parse(json)
-    }
-}
-
-/// # gRPC service configs
-impl<S: ProviderService<Req> + 'static, Req: Invocation + Send + 'static, C> Builder<S, Req, C> {
-    /// Sets what a gRPC service config gives, over the settings so far.
-    pub fn service_config(mut self, config: &ServiceConfig) -> Self {
-        self.rules().overlay(&config.rules());
-        self
-    }
-}
-
-/// # gRPC service configs
-impl<S, Req: Invocation + 'static> Update<S, Req> {
-    /// Sets what a gRPC service config gives. To replace an earlier one, first
-    /// [`reset_settings`](Self::reset_settings).
-    pub fn service_config(mut self, config: &ServiceConfig) -> Self {
-        self.rules().overlay(&config.rules());
-        self
-    }
-}
-
-/// # gRPC service configs
-impl<Req: Invocation + 'static> Rules<Req> {
-    /// Sets what a gRPC service config gives, over the settings so far.
-    pub fn service_config(mut self, config: &ServiceConfig) -> Self {
-        self.overlay(&config.rules());
-        self
-    }
-}
-
-// Values are read by hand from here on, so that each error names its field. Protobuf's JSON allows
-// both spellings of a name, and numbers in quotes.
 
 #[derive(Deserialize)]
 #[serde(
@@ -158,7 +43,7 @@ impl<Req: Invocation + 'static> Rules<Req> {
     deny_unknown_fields,
     expecting = "a service config"
 )]
-struct Document {
+pub(super) struct Document {
     #[serde(alias = "method_config")]
     method_config: Option<Vec<MethodConfig>>,
     #[serde(alias = "retry_throttling")]
@@ -240,30 +125,22 @@ struct Throttling {
     token_ratio: Value,
 }
 
-impl TryFrom<Document> for ServiceConfig {
-    type Error = ConfigError;
-
-    fn try_from(document: Document) -> Result<Self, ConfigError> {
+impl Document {
+    pub(super) fn read(self) -> Result<(Methods, Option<Budget>), ConfigError> {
         let mut methods = BTreeMap::new();
-        for (index, entry) in document.method_config.into_iter().flatten().enumerate() {
+        for (index, entry) in self.method_config.into_iter().flatten().enumerate() {
             (entry.add_to(&mut methods))
                 .map_err(|error| error.within(format_args!("methodConfig[{index}]")))?;
         }
         Rules::<()>::validate_counts(methods.len(), 0)?;
-        let throttling = document.retry_throttling.map(Throttling::read).transpose();
+        let throttling = self.retry_throttling.map(Throttling::read).transpose();
         let throttling = throttling.map_err(|error| error.within("retryThrottling"))?;
-        Ok(Self {
-            methods,
-            throttling,
-        })
+        Ok((methods, throttling))
     }
 }
 
 impl MethodConfig {
-    fn add_to(
-        self,
-        methods: &mut BTreeMap<(String, String), MethodSettings>,
-    ) -> Result<(), ConfigError> {
+    fn add_to(self, methods: &mut Methods) -> Result<(), ConfigError> {
         let repeats = match (self.retry_policy, self.hedging_policy) {
             (Some(_), Some(_)) => {
                 return Err(ConfigError::new(
