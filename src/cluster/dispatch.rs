@@ -162,7 +162,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
         let cx = fresh.as_ref().unwrap_or(self.cx);
         let (health, detector) = (&provider.state.health, &self.cluster.context.detector);
         let kind = match detector.has_penalties(cx.now) && health.has_penalty(cx.now) {
-            true => (health.enter(reach, detector.good_calls(), cx.now))
+            true => (health.enter(reach, detector.progress(cx.now), cx.now))
                 .ok_or_else(|| self.blocked(index, NotReady::Gone))?,
             false => CallKind::Ordinary,
         };
@@ -175,7 +175,7 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Dispatch<'a, 'r, S, Req> {
             return Err(blocked);
         }
         if kind != CallKind::Ordinary {
-            health.on_sent(kind, cx.now);
+            health.on_sent(kind, detector.progress(cx.now), cx.now);
         }
         Ok(Reservation {
             service,

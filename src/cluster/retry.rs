@@ -290,7 +290,7 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
             }
             call.number += 1;
             call.repeats += u32::from(reason != Reason::Resend);
-            call.may_wait = !matches!(reason, Reason::HedgeOrFork | Reason::SeriesHedge);
+            call.may_wait = reason != Reason::HedgeOrFork;
             call.may_revisit = matches!(reason, Reason::Resend | Reason::SeriesHedge);
             call.may_fall_back = call.may_revisit || reason == Reason::Return;
             event!(

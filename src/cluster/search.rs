@@ -63,12 +63,17 @@ pub(super) fn search<'a: 'r, 'r, S: ProviderService<Req>, Req>(
         is_partial: false,
     };
     let is_untried = |index: usize| !call.tried.contains(&snapshot.fleet[index].id);
-    let has_penalty = |index: usize| snapshot.fleet[index].has_penalty(dispatch.cx.now);
+    // A refusal is better than a call that hangs, so a frozen provider takes one at a time.
+    let is_last_resort = |index: usize| {
+        let provider = &snapshot.fleet[index];
+        provider.has_penalty(dispatch.cx.now)
+            && !(provider.state.health.seems_frozen() && provider.in_flight() > 0)
+    };
     let mut everyone = dispatch.candidates(subset);
     let only = search.only(&everyone);
     everyone.shortlist = only.as_ref().map(Option::as_slice);
     let open = match call.is_last_resort {
-        true => everyone.filter(&has_penalty),
+        true => everyone.filter(&is_last_resort),
         false => everyone,
     };
     let untried = match call.tried.is_empty() {
@@ -161,9 +166,12 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
             ..
         } = *self.dispatch;
         let members = everyone.shortlist.unwrap_or(everyone.subset().members());
-        let states = members
+        let providers = members
             .iter()
-            .map(|&index| &everyone.fleet()[index as usize].state);
+            .map(|&index| &everyone.fleet()[index as usize]);
+        let states = providers
+            .filter(|own| call.may_revisit || !call.tried.contains(&own.id))
+            .map(|own| &own.state);
         let mut paused = states
             .filter(|own| own.health.is_paused(cx.now) && !own.availability.is_down())
             .map(|own| &own.health);
@@ -430,6 +438,9 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
             state.health.on_needed();
         }
         let probe = state.health.admits_at().max(cx.now.plus_nanos(1));
+        // One whose time has come can still be waiting for the fleet's allowance of trials.
+        let is_pending = is_pending
+            && (state.health.admits_at() > cx.now || state.admits(Reach::Well, None, cx.now));
         is_pending.then(|| match self.dispatch.check_provider(index) {
             Err(blocked) if !blocked.may_wake => blocked.until.max(probe),
             _ => probe,

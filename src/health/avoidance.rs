@@ -5,7 +5,7 @@
 
 use std::num::NonZeroU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::time::Duration;
 
 use super::evidence::Symptom;
@@ -16,6 +16,16 @@ use crate::time::Time;
 const HOLDS: [(u64, u64); 4] = [(6, 1), (24, 2), (96, 4), (u64::MAX, 8)];
 /// The bit that marks an avoidance which every strategy must keep to.
 const BINDING: u8 = 4;
+/// The bit that marks one whose bad calls have gone on.
+const LASTING: u8 = 8;
+
+/// How far the fleet has got towards the next trials and probes.
+#[derive(Clone, Copy)]
+pub(crate) struct Progress {
+    pub(super) good_calls: u64,
+    /// The time, or zero while time alone may make none due.
+    pub(super) trial_time: Time,
+}
 
 /// Part of the hash of a call's key.
 #[derive(Clone, Copy, Debug)]
@@ -30,11 +40,13 @@ impl KeyHash {
 
 #[derive(Debug, Default)]
 pub(super) struct Avoidance {
-    /// Zero, or one more than the symptom, perhaps with [`BINDING`].
+    /// Zero, or one more than the symptom, perhaps with [`BINDING`] and [`LASTING`].
     cause: AtomicU8,
     trial_at: AtomicU64,
     /// The fleet's count of good calls at which a trial is due.
     trial_after: AtomicU64,
+    /// Whether that, and not the time, made its last trial due.
+    was_trial_earned: AtomicBool,
     /// A Bloom filter of the hashed keys that it has failed.
     failed_keys: AtomicU64,
 }
@@ -42,12 +54,20 @@ pub(super) struct Avoidance {
 impl Avoidance {
     #[inline]
     pub(super) fn symptom(&self) -> Option<Symptom> {
-        let number = (self.cause.load(Relaxed) & !BINDING).checked_sub(1)?;
+        let number = (self.cause.load(Relaxed) & !(BINDING | LASTING)).checked_sub(1)?;
         Symptom::ALL.get(usize::from(number)).copied()
     }
 
     pub(super) fn is_binding(&self) -> bool {
         self.cause.load(Relaxed) & BINDING != 0
+    }
+
+    pub(super) fn is_lasting(&self) -> bool {
+        self.cause.load(Relaxed) & LASTING != 0
+    }
+
+    pub(super) fn mark_lasting(&self) {
+        self.cause.fetch_or(LASTING, Relaxed);
     }
 
     /// Returns whether it was not avoided until now.
@@ -71,7 +91,9 @@ impl Avoidance {
     }
 
     /// Puts off the next trial while one is out, though not for good.
-    pub(super) fn on_trial_sent(&self, now: Time) {
+    pub(super) fn on_trial_sent(&self, progress: Progress, now: Time) {
+        self.was_trial_earned
+            .store(self.is_trial_earned(progress), Relaxed);
         self.hold(u32::MAX, 0, now);
     }
 
@@ -85,8 +107,16 @@ impl Avoidance {
         Time::from_nanos(self.trial_at.load(Relaxed))
     }
 
-    pub(super) fn is_trial_due(&self, good_calls: u64, now: Time) -> bool {
-        good_calls >= self.trial_after.load(Relaxed) || now >= self.trial_at()
+    pub(super) fn is_trial_due(&self, progress: Progress) -> bool {
+        self.is_trial_earned(progress) || progress.trial_time >= self.trial_at()
+    }
+
+    pub(super) fn was_trial_earned(&self) -> bool {
+        self.was_trial_earned.load(Relaxed)
+    }
+
+    fn is_trial_earned(&self, progress: Progress) -> bool {
+        progress.good_calls >= self.trial_after.load(Relaxed)
     }
 
     /// A hashed call leaves its owner only if its own key has failed there, so that one bad request

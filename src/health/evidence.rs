@@ -1,31 +1,37 @@
 //! Whether one provider's calls go worse than its peers' by more than chance would give.
 //!
-//! The test is the likelihood-ratio test (G-test) on a two-by-two table: its own calls and its peers',
-//! good and bad. Only the peers' calls that ended just before each of its own count, so an outage or a
-//! burst of bad requests weighs on both sides. This is plain data: it reads no clock.
+//! There are two likelihood-ratio tests. A run of bad calls gets the G-test, against the peers' calls
+//! that ended during it. A raised rate gets Page's CUSUM, against the peers' rate at each call. Either
+//! way, an outage or a burst of bad requests weighs on both sides. This is plain data: it reads no clock.
 
 use crate::report::Outcome;
+use crate::time::Time;
 
 /// How many of the peers' calls are set beside each of a provider's own, at most.
-const PEER_CALLS: u32 = 32;
-/// About how many of a provider's own calls its window spans.
-const WINDOW: f32 = 128.0;
+const PEER_CALLS: u32 = u32::BITS;
+/// How many of a provider's calls in a row count with no peer's call between them.
+const MAX_UNMATCHED: u32 = 2;
 /// About how many good calls the fleet's mean run spans, and the most that one run adds to it.
 const RUN_MEMORY: f32 = 64.0;
 const LONGEST_MEAN_RUN: u32 = 16;
-/// A shorter run is never suspect.
+
+/// Runs: the shortest that is suspect; one that is no passing fault; one of different requests that is
+/// not about any of them; and one that is suspect whatever the fleet's rate.
 const SHORTEST_SUSPECT_RUN: u32 = 3;
-/// A run this long is suspect whatever the fleet's rate.
-const ALWAYS_SUSPECT: u32 = 32;
-const GENERAL_RUN: f32 = 16.0;
+const LASTING_RUN: u32 = 8;
+const GENERAL_RUN: u32 = 16;
+const ALWAYS_SUSPECT_RUN: u32 = 32;
 
 /// The chance of a run at the fleet's usual rate, below which a provider is avoided or ejected.
 const RUN_CHANCE_TO_AVOID: f32 = 1e-3;
 const RUN_CHANCE_TO_EJECT: f32 = 1e-8;
-/// Log-likelihood ratios. Five bad calls beside 24 good ones of its peers come to 13.
-const WINDOW_SCORE_TO_AVOID: f32 = 7.0;
-const WINDOW_SCORE_TO_EJECT: f32 = 24.0;
+/// Log-likelihood ratios. A run of five beside 24 good calls of the peers comes to 13.
 const RUN_SCORE_TO_EJECT: f32 = 13.0;
+const RATE_SCORE_TO_AVOID: f32 = 7.0;
+const RATE_SCORE_TO_EJECT: f32 = 20.0;
+const MAX_RATE_SCORE: f32 = 22.0;
+/// The rise in the rate that the CUSUM looks for, in standard deviations of one call.
+const RISE: f32 = 0.75;
 
 /// A way in which calls go badly, from the mildest to the worst. Each is judged by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,7 +53,7 @@ impl Symptom {
             (Self::ClientErrors, None | Some(Outcome::CallerFault)) => Some(true),
             (Self::ClientErrors, _) | (_, None) => None,
             (Self::Refusals, Some(own)) => (!own.is_failure()).then_some(own.is_refusal()),
-            (Self::Failures, Some(own)) => Some(own.is_failure()),
+            (Self::Failures, Some(own)) => (!own.is_refusal()).then_some(own.is_failure()),
         }
     }
 
@@ -69,6 +75,8 @@ pub(super) struct FleetHistory {
     /// How many bad calls come before a good one on the same provider. A provider that has no good
     /// calls adds nothing, so this is what the requests themselves account for.
     mean_run: f32,
+    /// The latest time at which a good call was sent. A slow one can end long after an outage began.
+    last_good_sent: Time,
 }
 
 impl FleetHistory {
@@ -76,136 +84,211 @@ impl FleetHistory {
     pub(super) fn usual_rate(&self) -> f32 {
         self.mean_run / (1.0 + self.mean_run)
     }
+
+    fn chance_of(&self, run: f32) -> f32 {
+        self.usual_rate().powf(run)
+    }
+}
+
+/// One call, for one symptom.
+#[derive(Clone, Copy)]
+pub(super) enum Sample {
+    Good {
+        sent: Time,
+    },
+    /// One that `is_repeat` is of a request that has failed before, and so is no new evidence.
+    Bad {
+        ended: Time,
+        is_repeat: bool,
+    },
 }
 
 /// One provider's calls beside its peers', for one symptom.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Evidence {
-    /// Its bad calls in a row.
-    run: u32,
-    over_run: Table,
-    over_window: Table,
+    run: Run,
+    /// The CUSUM's statistic.
+    rate_score: f32,
+    /// A bit for each of its own latest calls that was bad, and of its peers'.
+    own_bits: u32,
+    peer_bits: u32,
     /// The fleet's count after its last call.
     fleet_count: u32,
-    /// Whether the call that ended just before its last one was a peer's, and good.
+    /// How many calls it has had since a peer's last.
+    unmatched: u32,
     follows_good_peer: bool,
-    last_was_new: bool,
+    last_was_repeat: bool,
+}
+
+/// A provider's bad calls in a row.
+#[derive(Clone, Copy, Debug, Default)]
+struct Run {
+    length: u32,
+    /// How many were of different requests.
+    distinct: u32,
+    began: Time,
+    /// Those that count as evidence, and the peers' calls beside them.
+    own: Counts,
+    peers: Counts,
 }
 
 impl Evidence {
     pub(super) fn new(fleet: &FleetHistory) -> Self {
         Self {
-            run: 0,
-            over_run: Table::default(),
-            over_window: Table::default(),
             fleet_count: fleet.count,
-            follows_good_peer: false,
-            last_was_new: false,
+            ..Self::default()
         }
     }
 
-    /// Adds a call, here and to the fleet's history. A bad one that `is_repeat` is of a request that
-    /// has failed before, and so is no new evidence.
-    pub(super) fn add(&mut self, fleet: &mut FleetHistory, is_bad: bool, is_repeat: bool) {
-        let peer_calls = fleet.count.wrapping_sub(self.fleet_count).min(PEER_CALLS);
-        let peer_bad = (fleet.bits & ((1 << peer_calls) - 1)).count_ones();
-        let (own, peers) = (
-            Counts::of(is_bad.into(), 1),
-            Counts::of(peer_bad, peer_calls),
+    /// Adds a call, here and to the fleet's history.
+    pub(super) fn add(&mut self, fleet: &mut FleetHistory, sample: Sample) {
+        // Calls made in an outage would count against whoever is last to be tried after it. The peers'
+        // earlier calls decide that, since choosing by the ones that are added would flatter them.
+        let is_outage = (self.peer_bits as u8).count_ones() > u8::BITS / 2;
+        let peers = self.take_peers(fleet);
+        self.last_was_repeat = matches!(
+            sample,
+            Sample::Bad {
+                is_repeat: true,
+                ..
+            }
         );
-        let is_new = !(is_bad && is_repeat);
-        self.last_was_new = is_new;
-        self.follows_good_peer = peer_calls > 0 && fleet.bits & 1 == 0;
-        if is_new {
-            self.over_window.add(1.0 - 1.0 / WINDOW, own, peers);
-            // What came before a run began says nothing of the requests in it.
-            let peers = if self.run > 0 {
-                peers
-            } else {
-                Counts::default()
-            };
-            self.over_run.add(1.0, own, peers);
+        let counts = !self.last_was_repeat && self.unmatched <= MAX_UNMATCHED;
+        let is_bad = matches!(sample, Sample::Bad { .. });
+        if counts {
+            self.add_to_rate_score(is_bad);
         }
-        if is_bad {
-            self.run = self.run.saturating_add(1);
-        } else {
-            let run = self.run.min(LONGEST_MEAN_RUN) as f32;
-            // Rounding down to zero keeps the slow arithmetic of subnormal numbers away.
-            fleet.mean_run = (fleet.mean_run + (run - fleet.mean_run) / RUN_MEMORY - 1e-6).max(0.0);
-            self.end_run();
+        match sample {
+            Sample::Bad { ended, is_repeat } => {
+                self.run.add(
+                    ended,
+                    is_repeat,
+                    Some(peers).filter(|_| counts && !is_outage),
+                );
+            }
+            Sample::Good { sent } => {
+                let run = self.run.length.min(LONGEST_MEAN_RUN) as f32;
+                // Rounding down to zero keeps the slow arithmetic of subnormal numbers away.
+                fleet.mean_run =
+                    (fleet.mean_run + (run - fleet.mean_run) / RUN_MEMORY - 1e-6).max(0.0);
+                fleet.last_good_sent = fleet.last_good_sent.max(sent);
+                self.end_run();
+            }
         }
+        self.follows_good_peer =
+            peers.calls > 0.0 && self.peer_bits & 1 == 0 && fleet.last_good_sent >= self.run.began;
+        self.own_bits = self.own_bits << 1 | u32::from(is_bad);
         fleet.bits = fleet.bits << 1 | u64::from(is_bad);
         fleet.count = fleet.count.wrapping_add(1);
         self.fleet_count = fleet.count;
     }
 
+    /// The peers' latest calls since its own last one.
+    fn take_peers(&mut self, fleet: &FleetHistory) -> Counts {
+        let calls = fleet.count.wrapping_sub(self.fleet_count).min(PEER_CALLS);
+        let bits = fleet.bits & ((1 << calls) - 1);
+        self.peer_bits = (u64::from(self.peer_bits) << calls | bits) as u32;
+        self.unmatched = if calls > 0 {
+            0
+        } else {
+            self.unmatched.saturating_add(1)
+        };
+        Counts {
+            bad: bits.count_ones() as f32,
+            calls: calls as f32,
+        }
+    }
+
+    fn add_to_rate_score(&mut self, is_bad: bool) {
+        if !is_bad && self.rate_score == 0.0 {
+            return;
+        }
+        // The last eight show a change sooner. The halves keep the rate off 0 and 1.
+        let lately = (self.peer_bits as u8).count_ones() as f32 / (u8::BITS as f32 + 0.5);
+        let usual =
+            lately.max((self.peer_bits.count_ones() as f32 + 0.5) / (PEER_CALLS as f32 + 1.0));
+        let raised = (usual + RISE * (usual * (1.0 - usual)).sqrt()).min((1.0 + usual) / 2.0);
+        let ratio = if is_bad {
+            raised / usual
+        } else {
+            (1.0 - raised) / (1.0 - usual)
+        };
+        self.rate_score = (self.rate_score + ratio.ln()).clamp(0.0, MAX_RATE_SCORE);
+    }
+
     pub(super) fn end_run(&mut self) {
-        (self.run, self.over_run) = (0, Table::default());
+        self.run = Run::default();
+    }
+
+    pub(super) fn is_lasting(&self) -> bool {
+        self.run.length >= LASTING_RUN
     }
 
     /// Whether its run is of so many different requests that it is not about any one of them.
     pub(super) fn is_general(&self) -> bool {
-        self.over_run.own.bad >= GENERAL_RUN
+        self.run.distinct >= GENERAL_RUN
     }
 
+    /// Whether its last call came straight after a peer's good one, and the fleet has had a good call
+    /// that was sent since its run began.
     pub(super) fn follows_good_peer(&self) -> bool {
         self.follows_good_peer
     }
 
     /// Whether there is cause to avoid it. A run needs no word from its peers, which may be idle.
     pub(super) fn is_suspect(&self, fleet: &FleetHistory) -> bool {
+        let run = self.run.length;
         let is_unusual =
-            self.run_chance(fleet) <= RUN_CHANCE_TO_AVOID || self.run >= ALWAYS_SUSPECT;
-        (self.run >= SHORTEST_SUSPECT_RUN && is_unusual)
-            || self.over_window.score() >= WINDOW_SCORE_TO_AVOID
+            fleet.chance_of(run as f32) <= RUN_CHANCE_TO_AVOID || run >= ALWAYS_SUSPECT_RUN;
+        (run >= SHORTEST_SUSPECT_RUN && is_unusual) || self.rate_score >= RATE_SCORE_TO_AVOID
     }
 
     /// Whether it has been shown to do badly while its peers do well.
     pub(super) fn is_outlier(&self, fleet: &FleetHistory) -> bool {
-        let by_run = self.over_run.score() >= RUN_SCORE_TO_EJECT
-            && self.run_chance(fleet) <= RUN_CHANCE_TO_EJECT;
-        self.last_was_new
+        let by_run = self.run.score() >= RUN_SCORE_TO_EJECT
+            && fleet.chance_of(self.run.own.bad) <= RUN_CHANCE_TO_EJECT;
+        !self.last_was_repeat
             && self.follows_good_peer
-            && (by_run || self.over_window.score() >= WINDOW_SCORE_TO_EJECT)
+            && (by_run || self.rate_score >= RATE_SCORE_TO_EJECT)
     }
 
     pub(super) fn describe(&self, symptom: Symptom) -> String {
-        let (verb, Table { own, peers }) = (symptom.verb(), self.over_window);
-        let percent = |counts: Counts| (counts.rate() * 100.0).round();
-        match self.run {
-            run if run > 2 || peers.calls < 1.0 => format!("its last {run} calls {verb}"),
+        let (verb, [own, peers]) = (
+            symptom.verb(),
+            [self.own_bits, self.peer_bits].map(u32::count_ones),
+        );
+        match self.run.length {
+            run if run >= SHORTEST_SUSPECT_RUN => format!("its last {run} calls {verb}"),
             _ => format!(
-                "{}% of its recent calls {verb}, against {}% of the others'",
-                percent(own),
-                percent(peers)
+                "{own} of its last {PEER_CALLS} calls {verb}, against {peers} of the others'"
             ),
         }
     }
-
-    fn run_chance(&self, fleet: &FleetHistory) -> f32 {
-        fleet.usual_rate().powf(self.run as f32)
-    }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-struct Table {
-    own: Counts,
-    peers: Counts,
-}
-
-impl Table {
-    /// Keeps the share `kept` of what it has.
-    fn add(&mut self, kept: f32, own: Counts, peers: Counts) {
-        (self.own, self.peers) = (self.own.plus(kept, own), self.peers.plus(kept, peers));
-    }
-
-    /// How much likelier two rates are than one, as a logarithm. Zero unless its own is the higher.
-    fn score(&self) -> f32 {
-        let Self { own, peers } = *self;
-        match own.rate() > peers.rate() {
-            true => own.fit() + peers.fit() - own.plus(1.0, peers).fit(),
-            false => 0.0,
+impl Run {
+    /// `peers` is `None` if the call is no evidence.
+    fn add(&mut self, ended: Time, is_repeat: bool, peers: Option<Counts>) {
+        if let Some(peers) = peers {
+            self.own = self.own.plus(Counts {
+                bad: 1.0,
+                calls: 1.0,
+            });
+            // What came before a run began says nothing of the requests in it.
+            if self.length > 0 {
+                self.peers = self.peers.plus(peers);
+            }
         }
+        if self.length == 0 {
+            self.began = ended;
+        }
+        self.length = self.length.saturating_add(1);
+        self.distinct = self.distinct.saturating_add((!is_repeat).into());
+    }
+
+    /// How much likelier two rates are than one, as a logarithm.
+    fn score(&self) -> f32 {
+        self.peers.fit() - self.own.plus(self.peers).fit()
     }
 }
 
@@ -216,21 +299,11 @@ struct Counts {
 }
 
 impl Counts {
-    fn of(bad: u32, calls: u32) -> Self {
-        let (bad, calls) = (bad as f32, calls as f32);
-        Self { bad, calls }
-    }
-
-    fn plus(self, kept: f32, more: Self) -> Self {
-        let sum = |own: f32, more| if own < 1e-3 { more } else { own * kept + more };
+    fn plus(self, more: Self) -> Self {
         Self {
-            bad: sum(self.bad, more.bad),
-            calls: sum(self.calls, more.calls),
+            bad: self.bad + more.bad,
+            calls: self.calls + more.calls,
         }
-    }
-
-    fn rate(self) -> f32 {
-        self.bad / self.calls.max(f32::MIN_POSITIVE)
     }
 
     /// The log-likelihood of these counts at their own rate.

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::allowance::{RedirectAllowance, TrialAllowance};
 use super::avoidance::KeyHash;
 use super::breaker::{CallKind, Transition, Trigger};
 use super::config::HealthConfig;
-use super::evidence::{Evidence, FleetHistory, Symptom};
+use super::evidence::{Evidence, FleetHistory, Sample, Symptom};
 use super::provider::{ProviderHealth, Record};
 use crate::report::{CallReport, Outcome};
 use crate::time::{Clock, Time};
@@ -52,7 +53,11 @@ impl HealthEvent {
 pub(super) struct Fleet {
     /// By symptom.
     pub(super) history: [FleetHistory; 3],
+    /// Those that were sent since a provider was last avoided, which was at `last_avoided`.
     pub(super) good_calls: u64,
+    last_avoided: Time,
+    pub(super) trials: TrialAllowance,
+    pub(super) redirects: RedirectAllowance,
     /// How many more good calls are recorded, if no bad one comes.
     pub(super) calls_to_record: u32,
     /// Counts of the providers that are serving.
@@ -76,13 +81,17 @@ impl Judgement<'_> {
         &mut self,
         placement: &Placement,
         report: &CallReport,
+        sent: Time,
         clock: &Clock,
     ) -> Option<HealthEvent> {
         let (circuit, kind) = (&self.health.circuit, placement.kind);
         let is_good = report.outcome == Some(Outcome::Success);
-        self.add_evidence(placement, report.outcome);
+        // A good call is spared the clock.
+        let now = if is_good { sent } else { clock.now() };
+        self.add_evidence(placement, report.outcome, sent, now);
+        self.charge_allowances(placement, report.outcome);
         match is_good {
-            true => self.on_good_call(),
+            true => self.on_good_call(sent),
             false => {
                 (self.fleet.calls_to_record, self.record.good_in_a_row) = (GOOD_CALLS_TO_FORGET, 0)
             }
@@ -101,7 +110,35 @@ impl Judgement<'_> {
         (event.max(reviewed.flatten())).max(was_tried.then_some(HealthEvent::TrialEnded))
     }
 
-    fn add_evidence(&mut self, placement: &Placement, outcome: Option<Outcome>) {
+    fn charge_allowances(&mut self, placement: &Placement, outcome: Option<Outcome>) {
+        let Fleet {
+            trials, redirects, ..
+        } = self.fleet;
+        redirects.on_call(
+            placement.is_repeat,
+            outcome.is_some_and(Outcome::is_refusal),
+        );
+        trials.on_call();
+        let is_trial = matches!(placement.kind, CallKind::Trial | CallKind::Probe);
+        // The first few trials of a provider are earned by the good calls of others, and cost no more.
+        let was_earned =
+            placement.kind == CallKind::Trial && self.health.avoidance.was_trial_earned();
+        if is_trial
+            && !was_earned
+            && outcome != Some(Outcome::Success)
+            && !self.config.is_absolute()
+        {
+            trials.on_failed_trial();
+        }
+    }
+
+    fn add_evidence(
+        &mut self,
+        placement: &Placement,
+        outcome: Option<Outcome>,
+        sent: Time,
+        ended: Time,
+    ) {
         let (history, avoidance) = (&mut self.fleet.history, &self.health.avoidance);
         let failed_key = (placement.key).filter(|_| outcome.is_some_and(Outcome::is_failure));
         let is_repeat =
@@ -114,22 +151,32 @@ impl Judgement<'_> {
         };
         for (index, symptom) in Symptom::ALL.into_iter().enumerate() {
             if let Some(is_bad) = symptom.is_shown_by(outcome) {
-                evidence[index].add(&mut history[index], is_bad, is_repeat);
+                let sample = match is_bad {
+                    true => Sample::Bad { ended, is_repeat },
+                    false => Sample::Good { sent },
+                };
+                evidence[index].add(&mut history[index], sample);
             }
         }
         if evidence[Symptom::Failures as usize].is_general() {
             avoidance.fail_all_keys();
         }
+        if avoidance
+            .symptom()
+            .is_some_and(|own| evidence[own as usize].is_lasting())
+        {
+            avoidance.mark_lasting();
+        }
     }
 
-    fn on_good_call(&mut self) {
+    fn on_good_call(&mut self, sent: Time) {
         let ProviderHealth {
             avoidance,
             circuit,
             pause,
             ..
         } = self.health;
-        self.fleet.good_calls += 1;
+        self.fleet.good_calls += u64::from(sent >= self.fleet.last_avoided);
         self.fleet.calls_to_record = self.fleet.calls_to_record.saturating_sub(1);
         pause.forget_refusals();
         // A slow call that was sent before its provider went bad says nothing of it now.
@@ -163,6 +210,7 @@ impl Judgement<'_> {
         let found = self.suspicion(|own| is_shown(own) == Some(true));
         let event = match found.filter(|&(symptom, _)| Some(symptom) > avoidance.symptom()) {
             Some((symptom, binds)) => {
+                self.fleet.last_avoided = now;
                 self.fleet.avoided +=
                     usize::from(avoidance.begin(symptom, binds) && self.is_serving());
                 Some(if binds {
@@ -176,18 +224,19 @@ impl Judgement<'_> {
             }
             None => return cleared,
         };
-        self.hold(outcome, now);
+        self.hold(kind, outcome, now);
         event.max(cleared)
     }
 
     /// Schedules the next trial of a provider that is avoided, after a call that ended so.
-    fn hold(&mut self, outcome: Option<Outcome>, now: Time) {
+    fn hold(&mut self, kind: CallKind, outcome: Option<Outcome>, now: Time) {
         let (avoidance, record) = (&self.health.avoidance, &mut *self.record);
         let shown = (avoidance.symptom()).filter(|own| own.is_shown_by(outcome) == Some(true));
         let mut is_alone = false;
         if let Some((symptom, evidence)) = shown.zip(record.evidence.as_ref()) {
             record.reason = evidence[symptom as usize].describe(symptom);
-            is_alone = evidence[symptom as usize].follows_good_peer();
+            is_alone = evidence[symptom as usize].follows_good_peer()
+                || kind == CallKind::Trial && avoidance.was_trial_earned();
         }
         // In an outage the waits stay short, so that the whole fleet comes back together.
         record.holds = record.holds.saturating_add(is_alone.into()).max(1);
@@ -228,20 +277,27 @@ impl Judgement<'_> {
         self.health.circuit.open(&self.config.breaker?, now)?;
         self.record.reason = reason;
         self.fleet.ejected += 1;
-        self.stop_avoiding();
+        self.end_avoidance();
         Some(HealthEvent::Ejected)
     }
 
     pub(super) fn readmit(&mut self, now: Time) -> Option<HealthEvent> {
         let circuit = &self.health.circuit;
         (circuit.is_open() && circuit.close(now)).then_some(())?;
+        self.fleet.trials = TrialAllowance::default();
         self.fleet.ejected = self.fleet.ejected.saturating_sub(self.is_serving().into());
         self.health.avoidance.forget_keys_over(0);
         (self.record.evidence.iter_mut().flat_map(|own| &mut **own)).for_each(Evidence::end_run);
         Some(HealthEvent::Readmitted)
     }
 
+    /// One that has come back suggests that others have, so their trials need wait no longer.
     pub(super) fn stop_avoiding(&mut self) -> Option<HealthEvent> {
+        self.end_avoidance()
+            .inspect(|_| self.fleet.trials = TrialAllowance::default())
+    }
+
+    fn end_avoidance(&mut self) -> Option<HealthEvent> {
         let event = match self.health.avoidance.is_binding() {
             true => HealthEvent::Cleared,
             false => HealthEvent::Unsuspected,

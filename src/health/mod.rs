@@ -1,6 +1,7 @@
 //! Keeping calls away from what keeps failing: outlier detection, circuit breakers, and budgets
 //! for retries.
 
+mod allowance;
 mod avoidance;
 mod breaker;
 mod budget;

@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
+use super::allowance::TrialAllowance;
+use super::avoidance::Progress;
 use super::breaker::CallKind;
 use super::config::HealthConfig;
 use super::evidence::Symptom;
@@ -36,6 +38,7 @@ pub(crate) struct OutlierDetector {
     penalties_until: AtomicU64,
     /// The good calls that were recorded.
     good_calls: AtomicU64,
+    trials_are_spent: AtomicBool,
     fleet: Mutex<Fleet>,
 }
 
@@ -47,13 +50,30 @@ impl OutlierDetector {
     }
 
     #[inline]
-    pub(crate) fn good_calls(&self) -> u64 {
-        self.good_calls.load(Relaxed)
+    pub(crate) fn progress(&self, now: Time) -> Progress {
+        Progress {
+            good_calls: self.good_calls.load(Relaxed),
+            trial_time: if self.trials_are_spent.load(Relaxed) {
+                Time::ZERO
+            } else {
+                now
+            },
+        }
     }
 
-    /// Whether refusals are common even on the providers that serve.
+    /// Has a call try a provider at once, on news that it has come back.
+    pub(crate) fn on_back_up(&self, health: &ProviderHealth, now: Time) {
+        health.on_back_up(now);
+        if health.circuit.is_open() {
+            self.under_lock(health, |own| own.fleet.trials = TrialAllowance::default());
+        }
+    }
+
+    /// Whether refusals are common even on the providers that serve, or moving calls on does not help.
     pub(crate) fn is_fleet_refusing(&self) -> bool {
-        self.fleet.locked().history[Symptom::Refusals as usize].usual_rate() > FULL_FLEET
+        let fleet = self.fleet.locked();
+        fleet.history[Symptom::Refusals as usize].usual_rate() > FULL_FLEET
+            || fleet.redirects.is_spent()
     }
 
     /// Takes new settings and a new fleet, and lifts the penalties that those do not allow.
@@ -85,11 +105,16 @@ impl OutlierDetector {
             }
             match (avoidance.symptom()).and_then(|own| Some((own, config.binds(own)?))) {
                 Some((symptom, binds)) if serving.len() > 1 => {
-                    avoidance.begin(symptom, binds);
+                    if binds != avoidance.is_binding() {
+                        avoidance.begin(symptom, binds);
+                    }
                     fleet.avoided += 1;
                 }
                 _ => _ = avoidance.end(),
             }
+        }
+        if config.is_absolute() {
+            fleet.trials = TrialAllowance::default();
         }
         self.publish(&fleet);
     }
@@ -148,6 +173,7 @@ impl OutlierDetector {
         health: &ProviderHealth,
         placement: &Placement,
         report: &CallReport,
+        sent: Time,
         clock: &Clock,
     ) -> Option<HealthEvent> {
         let changes_nothing = placement.kind == CallKind::Ordinary
@@ -158,7 +184,7 @@ impl OutlierDetector {
             && health.circuit.has_only_successes();
         match changes_nothing {
             true => None,
-            false => self.judge(health, placement, report, clock),
+            false => self.judge(health, placement, report, sent, clock),
         }
     }
 
@@ -167,10 +193,11 @@ impl OutlierDetector {
         health: &ProviderHealth,
         placement: &Placement,
         report: &CallReport,
+        sent: Time,
         clock: &Clock,
     ) -> Option<HealthEvent> {
         self.under_lock(health, |judgement| {
-            judgement.on_report(placement, report, clock)
+            judgement.on_report(placement, report, sent, clock)
         })
     }
 
@@ -200,7 +227,11 @@ impl OutlierDetector {
         };
         self.penalties_until.store(until.as_nanos(), Relaxed);
         self.good_calls.store(fleet.good_calls, Relaxed);
-        store_if_changed(&self.is_recording, fleet.calls_to_record > 0);
+        store_if_changed(&self.trials_are_spent, fleet.trials.is_spent());
+        store_if_changed(
+            &self.is_recording,
+            fleet.calls_to_record > 0 || fleet.trials.is_spent(),
+        );
     }
 }
 

@@ -11,9 +11,10 @@ pub struct Penalty {
     pub kind: PenaltyKind,
     /// What the provider did, such as "its last 5 calls failed".
     pub reason: String,
-    /// Its last error or status, with no passwords.
+    /// Its last error or status, on one line, with any password in a URL masked.
     pub last_error: Option<String>,
-    /// The time until the pause ends, or until a call next tries it at the latest.
+    /// The time until the pause ends, or until its next trial call is due. Where many providers
+    /// are failing or calls are few, that call may come later.
     pub remaining: Duration,
 }
 
@@ -37,7 +38,10 @@ impl fmt::Display for Penalty {
             PenaltyKind::Paused => "paused",
             PenaltyKind::Ejected => "ejected",
         };
-        write!(f, "{kind} for {:.1?}: {}", self.remaining, self.reason)?;
+        match self.remaining {
+            Duration::ZERO => write!(f, "{kind} until a trial call succeeds: {}", self.reason)?,
+            left => write!(f, "{kind} for {left:.1?}: {}", self.reason)?,
+        }
         (self.last_error.iter()).try_for_each(|error| write!(f, "; last error: {error}"))
     }
 }

@@ -1,11 +1,12 @@
 //! One provider's health: whether it is ejected, paused or avoided, and the evidence for that.
 
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::avoidance::{Avoidance, KeyHash};
+use super::avoidance::{Avoidance, KeyHash, Progress};
 use super::breaker::{CallKind, CircuitBreaker};
-use super::evidence::Evidence;
+use super::evidence::{Evidence, Symptom};
 use super::pause::Pause;
 use super::penalty::{Penalty, PenaltyKind};
 use crate::sync::{Lock, Mutex};
@@ -19,9 +20,12 @@ const PROBE_WHEN_NEEDED: Duration = Duration::from_secs(5);
 pub(crate) enum Reach {
     /// Not even those that only the default strategy avoids.
     Unsuspected,
+    /// Of those, all but the ones whose bad calls have gone on.
+    Unproven,
     Well,
     Avoided,
     Paused,
+    /// With those that are avoided and have gone on failing, which are no better.
     Ejected,
 }
 
@@ -31,6 +35,8 @@ pub(crate) struct ProviderHealth {
     pub(crate) circuit: CircuitBreaker,
     /// Whether `record` has evidence. If not, a good call need not be added to it.
     pub(super) has_evidence: AtomicBool,
+    /// Whether its last error was a timeout.
+    is_timing_out: AtomicBool,
     pub(super) avoidance: Avoidance,
     pub(super) pause: Pause,
     pub(super) record: Mutex<Record>,
@@ -59,36 +65,41 @@ impl ProviderHealth {
         now < self.pause.until()
     }
 
-    /// Whether a call of this reach, perhaps with a hashed key, may go to it. `good_calls` is the
-    /// fleet's count.
+    /// Whether a call of this reach, perhaps with a hashed key, may go to it.
     pub(crate) fn admits(
         &self,
         reach: Reach,
         key: Option<KeyHash>,
-        good_calls: u64,
+        progress: Progress,
         now: Time,
     ) -> bool {
         let avoidance = &self.avoidance;
-        let is_avoided = reach < Reach::Avoided
-            && avoidance.symptom().is_some()
-            && (reach == Reach::Unsuspected || avoidance.is_binding())
-            && avoidance.applies_to(key)
-            && !avoidance.is_trial_due(good_calls, now);
+        let is_avoided = avoidance.symptom().is_some_and(|symptom| {
+            let least_reach = match (avoidance.is_binding(), avoidance.is_lasting()) {
+                (false, false) => Reach::Unproven,
+                (false, true) => Reach::Well,
+                (true, true) if symptom == Symptom::Failures => Reach::Ejected,
+                (true, _) => Reach::Avoided,
+            };
+            reach < least_reach && avoidance.applies_to(key) && !avoidance.is_trial_due(progress)
+        });
         !is_avoided
             && self.pause_admits(reach, now)
-            && (reach == Reach::Ejected || self.circuit.admits_at() <= now)
+            && (reach == Reach::Ejected || self.circuit.admits_at() <= progress.trial_time)
     }
 
     /// How a call would get in, if it would. The caller holds the service's lock, and must follow
     /// this with [`on_sent`](Self::on_sent) or [`CircuitBreaker::free_probe`].
     #[cold]
-    pub(crate) fn enter(&self, reach: Reach, good_calls: u64, now: Time) -> Option<CallKind> {
+    pub(crate) fn enter(&self, reach: Reach, progress: Progress, now: Time) -> Option<CallKind> {
         self.pause_admits(reach, now).then_some(())?;
-        let kind = match self.circuit.enter(now) {
+        let kind = match (self.circuit.admits_at() <= progress.trial_time)
+            .then(|| self.circuit.enter(now))
+            .flatten()
+        {
             None => (reach == Reach::Ejected).then_some(CallKind::Fallback)?,
             Some(CallKind::Ordinary)
-                if self.avoidance.symptom().is_some()
-                    && self.avoidance.is_trial_due(good_calls, now) =>
+                if self.avoidance.symptom().is_some() && self.avoidance.is_trial_due(progress) =>
             {
                 CallKind::Trial
             }
@@ -99,9 +110,9 @@ impl ProviderHealth {
     }
 
     #[cold]
-    pub(crate) fn on_sent(&self, kind: CallKind, now: Time) {
+    pub(crate) fn on_sent(&self, kind: CallKind, progress: Progress, now: Time) {
         if kind == CallKind::Trial {
-            self.avoidance.on_trial_sent(now);
+            self.avoidance.on_trial_sent(progress, now);
         }
         self.pause.set_being_tried(self.is_paused(now));
     }
@@ -126,12 +137,18 @@ impl ProviderHealth {
     }
 
     /// Has a call try it at once, on news that it has come back. Only a good call clears its name.
-    pub(crate) fn on_back_up(&self, now: Time) {
+    pub(super) fn on_back_up(&self, now: Time) {
         self.circuit.end_cool_down(now);
         self.avoidance.set_trial(0, now);
     }
 
-    pub(crate) fn set_last_error(&self, error: Option<String>) {
+    /// Whether it is ejected for leaving calls unanswered.
+    pub(crate) fn seems_frozen(&self) -> bool {
+        self.circuit.is_open() && self.is_timing_out.load(Relaxed)
+    }
+
+    pub(crate) fn set_last_error(&self, error: Option<String>, is_timeout: bool) {
+        self.is_timing_out.store(is_timeout, Relaxed);
         self.record.locked().last_error = error;
     }
 

@@ -113,7 +113,7 @@ impl InFlight {
             (is_at_fault && !was_callers && !self.is_hurried).then_some(Outcome::ProviderFault);
         self.state
             .health
-            .set_last_error(Verdict::timed_out().describe());
+            .set_last_error(Verdict::timed_out().describe(), true);
         self.end(now);
     }
 
@@ -150,10 +150,11 @@ impl InFlight {
             return;
         }
         if !matches!(verdict.outcome, Outcome::Success | Outcome::Unprocessed) {
-            let text = error.and_then(|error| {
-                contain(|| shorten(&redact(&error.to_string()), MAX_ERROR_BYTES))
-            });
-            (self.state.health).set_last_error(text.or_else(|| verdict.describe()));
+            let text = error.and_then(|error| contain(|| one_line(error)));
+            (self.state.health).set_last_error(
+                text.or_else(|| verdict.describe()),
+                verdict.is_out_of_time(),
+            );
         }
         let first_byte = self.first_byte.since(self.sent);
         (self.state).on_response(&mut self.placement.kind, verdict, first_byte);
@@ -172,7 +173,12 @@ impl InFlight {
         }
 
         let report = self.report(ended);
-        (self.state).on_report(&self.placement, &report, self.is_timed.then_some(ended));
+        (self.state).on_report(
+            &self.placement,
+            &report,
+            self.sent,
+            self.is_timed.then_some(ended),
+        );
         // Last, so that the call has stopped counting by the time its slot wakes a waiter.
         if self.grant.holds() {
             std::mem::take(&mut self.grant).finish(&report);
@@ -220,4 +226,12 @@ impl fmt::Debug for InFlight {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("InFlight").field(&self.state.name).finish()
     }
+}
+
+/// An error as the status and the events may show it.
+fn one_line(error: &dyn fmt::Display) -> String {
+    shorten(
+        &redact(&error.to_string().replace(char::is_control, " ")),
+        MAX_ERROR_BYTES,
+    )
 }

@@ -108,7 +108,7 @@ impl State {
     #[inline]
     pub(crate) fn admits(&self, reach: Reach, key: Option<KeyHash>, now: Time) -> bool {
         !self.health.has_penalty(now)
-            || (self.health).admits(reach, key, self.fleet.detector.good_calls(), now)
+            || (self.health).admits(reach, key, self.fleet.detector.progress(now), now)
     }
 
     pub(crate) fn percentiles(&self, now: Time) -> Option<Percentiles> {
@@ -131,7 +131,7 @@ impl State {
         if had_failed {
             let now = self.fleet.clock.now();
             self.start_afresh(now);
-            self.health.on_back_up(now);
+            self.fleet.detector.on_back_up(&self.health, now);
             event!(INFO, "provider up", provider = self.name);
         }
         self.fleet.wake_all();
@@ -206,6 +206,7 @@ impl State {
         &self,
         placement: &Placement,
         report: &CallReport,
+        sent: Time,
         ended: Option<Time>,
     ) {
         self.ended.fetch_add(1, Release);
@@ -225,7 +226,7 @@ impl State {
             }
             self.measure(Reading::Ended(report, now));
         }
-        if let Some(event) = detector.on_report(&self.health, placement, report, clock) {
+        if let Some(event) = detector.on_report(&self.health, placement, report, sent, clock) {
             self.on_health_event(event);
         }
     }

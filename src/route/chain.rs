@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use smallvec::SmallVec;
 
 use super::{Explanation, ProviderSet, Router};
+use crate::health::Reach;
 use crate::provider::{Provider, Subset};
 use crate::random::mix;
 use crate::time::Time;
@@ -253,9 +254,14 @@ impl<'a, Req> Route<'a, Req> {
     }
 
     /// Whether the provider at `index` is up and could take this call now, or as soon as it has
-    /// connected or heard from a shared limit.
+    /// connected or heard from a shared limit. One that keeps giving client errors has none.
     pub fn has_room(&self, index: usize) -> bool {
-        self.is_up(index) && (self.context.has_room)(index)
+        let admits = |own: &Provider| {
+            own.weight() > 0
+                && !own.state.availability.is_down()
+                && own.state.admits(Reach::Unproven, None, self.context.now)
+        };
+        self.context.fleet.get(index).is_some_and(admits) && (self.context.has_room)(index)
     }
 }
 

@@ -32,6 +32,7 @@ const GUESS: (f32, f32) = (1.2, 8.0);
 const MEMORY: f32 = 128.0;
 /// What is known of remote latency is dropped after this long without a call there.
 const REMOTE_LIFE: Duration = Duration::from_secs(30);
+const BEST_DOUBLES_IN: Duration = Duration::from_secs(3600);
 /// Past this many routes, all of them start afresh.
 const MAX_ROUTES: usize = 4096;
 
@@ -81,6 +82,7 @@ struct Controller {
     best_local: Option<f32>,
     remote: Mean,
     remote_heard: Time,
+    last_reading: Time,
 }
 
 impl Controller {
@@ -99,7 +101,8 @@ impl Controller {
             return;
         }
         self.local = self.local.plus(local);
-        let crept = |best: f32| best * (1.0 + local.calls * 1e-4);
+        let age = now.since(std::mem::replace(&mut self.last_reading, now));
+        let crept = |best: f32| best * (1.0 + age.div_duration_f32(BEST_DOUBLES_IN));
         let best =
             (self.best_local).map_or(self.local.nanos, |best| self.local.nanos.min(crept(best)));
         self.best_local = Some(best);

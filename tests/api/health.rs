@@ -129,12 +129,12 @@ async fn ejection_cap_holds() {
         fleet[1..].iter().for_each(|node| _ = node.set(BROKEN));
         let (cluster, mut seen, mut served) =
             (in_rotation(builder().max_ejected(cap), &fleet), 0, 0);
-        for _ in 0..1000 {
+        for _ in 0..4000 {
             served += usize::from(call(&cluster, job()).await.is_ok());
             seen = ejected(&cluster).max(seen);
             sleep(ms(10)).await;
         }
-        assert_eq!((seen, served > 975), (most, true), "{served}");
+        assert_eq!((seen, served > 3960), (most, true), "{served}");
     }
 }
 

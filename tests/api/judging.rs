@@ -475,6 +475,123 @@ async fn calls_leave_a_zone_while_it_is_the_slower_and_then_return() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_zone_that_slows_gradually_spills_too() {
+    let [a, b] = nodes();
+    let providers = [a.described(|d| d.zone("near")), b.takes(ms(12)).entry()];
+    let cluster = builder()
+        .route(Zones::prefer("near"))
+        .list(providers)
+        .unwrap();
+    for near in 10..40 {
+        a.takes(ms(near));
+        paced(&cluster, ms(1), 1000).await;
+    }
+    assert!(paced(&cluster, ms(1), 1000).await.of("b") > 900);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_standby_takes_over_however_few_the_calls_and_whatever_the_fault() {
+    for (primaries, gap) in [(1, secs(2)), (5, ms(250)), (2, secs(100))] {
+        for fault in [Fault::Broken, Fault::Full, Fault::BadRequest] {
+            let fleet = nodes::<6>();
+            let bad = fleet[..primaries]
+                .iter()
+                .map(|node| node.set(Mode::Failing(fault)).entry());
+            let providers = bad.chain([fleet[5].described(|d| d.tier(1))]);
+            let cluster = builder().route(Tiers::new()).list(providers).unwrap();
+            let lost = 1000 - paced(&cluster, gap, 1000).await.of("f");
+            assert!(
+                lost <= 15 + 15 * primaries,
+                "{lost} for {primaries} with {fault}"
+            );
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn trials_cost_under_one_call_in_a_hundred_in_a_large_or_quiet_fleet() {
+    for (size, gap) in [(10, secs(1)), (200, ms(10))] {
+        for builder in [builder(), builder().balance(by_key())] {
+            let fleet: Vec<_> = (0..size).map(Node::new).collect();
+            fleet[size / 10..]
+                .iter()
+                .for_each(|node| _ = node.set(BROKEN));
+            let cluster = builder.list(entries(&fleet)).unwrap();
+            paced(&cluster, gap, 60 * size).await;
+            let failed = paced(&cluster, gap, 3000).await.of("Provider(Broken)");
+            assert!(failed < 30, "{failed} of {size}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn when_the_rest_die_an_ejected_provider_that_has_recovered_takes_over() {
+    let fleet @ [a, b] = &nodes();
+    let cluster = builder().list(entries(fleet)).unwrap();
+    a.set(BROKEN);
+    paced(&cluster, ms(50), 2000).await;
+    _ = (a.set(Mode::Healthy), b.set(BROKEN));
+    assert!(paced(&cluster, ms(50), 200).await.of("a") >= 180);
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_calls_that_end_during_an_outage_eject_nobody() {
+    for seed in 0..10 {
+        let (fleet, mut random) = (nodes::<10>(), SmallRng::seed_from_u64(seed));
+        let cluster = builder().seed(seed).list(entries(&fleet)).unwrap();
+        let before = std::cell::Cell::new([0; 10]);
+        let jobs = (0..3000).map(|number| {
+            let latency = ms(500).mul_f64(-random.random::<f64>().ln());
+            fleet.iter().for_each(|node| _ = node.takes(latency));
+            if number == 2000 {
+                before.set(fleet.each_ref().map(Node::calls));
+            }
+            assert_eq!(ejected(&cluster), 0);
+            if (1000..1500).contains(&number) {
+                poisoned(number)
+            } else {
+                job()
+            }
+        });
+        open_loop(&cluster, ms(2), jobs).await;
+        assert!(
+            fleet
+                .iter()
+                .zip(before.get())
+                .all(|(node, before)| node.calls() > before + 20)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_user_who_keeps_being_refused_holds_no_pause_against_the_others() {
+    let ([a], mut random) = (all_take(5), SmallRng::seed_from_u64(1));
+    let cluster = builder().list([a.entry()]).unwrap();
+    let jobs = (0..5000).map(|_| Job {
+        poison: random.random_bool(0.3).then_some(Fault::ComeBackIn(30_000)),
+        ..job()
+    });
+    assert_eq!(
+        Tally::from_iter(open_loop(&cluster, ms(10), jobs).await).of("Limited"),
+        0
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_would_be_refused_do_not_pile_up_on_a_frozen_provider() {
+    let fleet @ [a, b] = &nodes();
+    let timing = builder()
+        .balance(RoundRobin::new())
+        .timeout(secs(1))
+        .max_wait(ms(0));
+    let cluster = timing.list(entries(fleet)).unwrap();
+    eject(&cluster, a.takes(secs(3600))).await;
+    b.set(Mode::NotReady);
+    let replies = Tally::from_iter(join_all((0..10).map(|_| call(&cluster, job()))).await);
+    assert_eq!((replies.of("TimedOut"), replies.of("Limited")), (1, 9));
+}
+
 /// A stretch of traffic: how many calls, the shares of poison, short deadlines and refusals, and how
 /// many keys those have.
 type Phase = (usize, [f64; 3], u32);

@@ -139,7 +139,8 @@ async fn a_call_returns_only_where_it_can_wait_for() {
             node.set(Mode::Failing(Fault::ComeBackIn(millis)));
         }
         let cluster = retrying().timeout(timeout).list(entries(&fleet)).unwrap();
-        let (reply, by) = call(&cluster, safe()).attributed().await;
+        let ((reply, by), took) = timed(call(&cluster, safe()).attributed()).await;
+        assert_eq!(Some(&took.as_millis()), expected.last());
         assert!(matches!(reply, Err(Error::Provider(Fault::ComeBackIn(_)))));
         assert_eq!(by.unwrap().attempts() as usize, expected.len());
         assert_eq!(arrivals(&fleet), expected);
@@ -225,9 +226,16 @@ async fn a_storm_makes_at_most_a_quarter_more_attempts() {
         Fault::Shed,
         Fault::ComeBackIn(10),
     ] {
-        for (providers, bad_in_ten) in [(1, 10), (10, 10), (10, 9), (10, 5), (10, 2)] {
+        for (providers, bad_in_ten) in [(1, 10), (9, 10), (10, 10), (10, 9), (10, 5), (10, 2)] {
             let fleet = nodes::<10>();
+            let hashing = CallPolicy::new().balance(by_key());
+            let policy = if providers == 9 {
+                hashing
+            } else {
+                CallPolicy::new()
+            };
             let cluster = retrying()
+                .for_requests("all", |_| true, policy)
                 .retries(5)
                 .list(entries(&fleet[..providers]))
                 .unwrap();
@@ -237,6 +245,7 @@ async fn a_storm_makes_at_most_a_quarter_more_attempts() {
                 ms(1),
                 (0..3000).map(|number| Job {
                     poison: poison(number),
+                    key: Some(number.to_string()),
                     ..safe()
                 }),
             )
