@@ -178,10 +178,14 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
         let is_first_or_resent = call.number == 1 || call.may_revisit;
         let nobody = Error::NoProvider { cause: None };
         match paused.clone().map(|own| own.admits_at()).min() {
-            Some(until) if call.may_fall_back && !self.was_declined => Blocked {
-                may_wake: paused.any(|own| own.is_pause_in_doubt(cx.now)),
-                ..self.blocked_until(until)
-            },
+            Some(until) if call.may_fall_back && !self.was_declined => {
+                let mut blocked = self.blocked_until(until);
+                // The call that is trying it may be slow, and this one hears how that ends.
+                if paused.any(|own| own.is_pause_in_doubt(cx.now)) {
+                    (blocked.may_wake, blocked.connected_by) = (true, until);
+                }
+                blocked
+            }
             // A further attempt is not worth waiting for a provider to appear.
             _ if call.only.is_some() || !is_first_or_resent => Blocked::for_good(nobody),
             _ => {

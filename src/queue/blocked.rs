@@ -34,8 +34,8 @@ pub(crate) struct Blocked<E> {
     /// Whether it might pass before `until`, as when another call frees a slot.
     pub(crate) may_wake: bool,
     pub(crate) patience: Patience,
-    /// If a connection that could take it is being opened, when that gives up. Until then the call
-    /// outwaits its `max_wait`, which is meant for overload.
+    /// If a provider that could take it is being connected to or tried, when that gives up. Until then
+    /// the call outwaits its `max_wait`, which is meant for overload.
     pub(crate) connected_by: Time,
     /// What its caller is told if it never passes.
     pub(crate) error: E,

@@ -385,7 +385,7 @@ async fn reconnecting_undoes_no_ejection() {
 
 #[tokio::test(start_paused = true)]
 async fn one_user_pauses_no_fleet() {
-    let fleet = all_take::<3>(10);
+    let fleet = all_take::<3>(3000);
     let retrying = builder().failover(Failover::new()).repeatable(true);
     let cluster = retrying.list(entries(&fleet)).unwrap();
     let poison = Some(Fault::ComeBackIn(20_000));
