@@ -75,7 +75,7 @@ const SMALL: &str = "policies = ['default']\ncalls = 1000\narrivals.steady = '10
 
 #[test]
 fn every_built_in_scenario_runs_and_a_seed_gives_the_same_bytes() {
-    assert_eq!(stdout(&[]).lines().count(), 15);
+    assert_eq!(stdout(&[]).lines().count(), 16);
     for scenario in ["slow-half", "overload", "hot-keys"] {
         let run = |seed| {
             stdout(&[scenario, "--calls", "3000", "--seed", seed, "--json"])

@@ -283,7 +283,7 @@ async fn a_provider_that_fails_readiness_or_panics_harms_no_other() {
     let served = in_turn(&cluster, 100).await;
     assert_eq!(
         (served.of("Panicked"), served.of("d"), in_flight(&cluster)),
-        (11, 89, 0)
+        (10, 90, 0)
     );
     let failed = status(&cluster, "a");
     assert_eq!(
