@@ -218,10 +218,14 @@ impl<'a> Candidates<'a> {
     #[inline]
     fn admits(&self, index: usize) -> bool {
         let state = &self.fleet[index].state;
-        let key = || self.key.and_then(Cell::get);
         !state.availability.is_down()
-            && (!self.has_penalties_or_cold || state.admits(self.reach, key(), self.now))
+            && (!self.has_penalties_or_cold || self.is_in_reach(index))
             && (self.filter.is_none() || self.passes_filters(index))
+    }
+
+    #[inline(never)]
+    fn is_in_reach(&self, index: usize) -> bool {
+        (self.fleet[index].state).admits(self.reach, self.key.and_then(Cell::get), self.now)
     }
 
     fn passes_filters(&self, index: usize) -> bool {

@@ -112,7 +112,10 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
             }
         }
         if !blocked.is_worth_waiting(now, terms.deadline.min(now + terms.bounds.max_wait)) {
-            return Self::last_resort(queued, blocked);
+            return match queued.has_last_resort(&blocked, now) {
+                true => Self::last_resort(queued, blocked),
+                false => Self::refused(blocked, cluster, now),
+            };
         }
         Self::Queued {
             ticket: (cluster.enqueue)(queued, terms, blocked),
@@ -127,8 +130,7 @@ impl<S: ProviderService<Req>, Req> AttemptFuture<S, Req> {
         let now = cluster.context.clock.now();
         queued.call.is_last_resort = true;
         let cx = AdmitContext::newcomer(&cluster.context.queue, now);
-        let sent = (queued.has_last_resort(&blocked)).then(|| contain(|| queued.admit(&cx).ok()));
-        match sent.flatten().flatten() {
+        match contain(|| queued.admit(&cx).ok()).flatten() {
             Some(sent) => Self::sent(sent, &cluster),
             None => Self::refused(blocked, &cluster, now),
         }
@@ -270,13 +272,11 @@ impl<S: ProviderService<Req> + 'static, Req: Send + 'static> QueuedCall<S, Req> 
 }
 
 impl<S: ProviderService<Req>, Req> QueuedCall<S, Req> {
-    fn has_last_resort(&self, blocked: &Blocked) -> bool {
-        let context = &self.cluster.context;
-        let now = context.clock.now();
+    fn has_last_resort(&self, blocked: &Blocked, now: Time) -> bool {
         matches!(blocked.error, Error::Busy | Error::TooCostly)
             && self.call.may_fall_back
             && now < self.call.expiry
-            && context.detector.has_penalties(now)
+            && self.cluster.context.detector.has_penalties(now)
     }
 
     /// Tries the call on the newest snapshot, and so under the newest limits and strategy.
@@ -312,7 +312,7 @@ impl<S: ProviderService<Req>, Req: Send> Admit for QueuedCall<S, Req> {
     }
 
     fn give_up(self, blocked: Blocked) -> Result<Self::Permit, Blocked> {
-        match self.has_last_resort(&blocked) {
+        match self.has_last_resort(&blocked, self.cluster.context.clock.now()) {
             true => Ok(Dequeued::ForLastResort(Box::new((self, blocked)))),
             false => Err(blocked),
         }

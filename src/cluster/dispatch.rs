@@ -380,8 +380,8 @@ impl<S: ProviderService<Req>, Req> Reservation<'_, S, Req> {
         let is_timed =
             snapshot.is_timed || call.expiry != Time::NEVER || cluster.hooks.upload.is_some();
         let mut in_flight = InFlight::new(provider, placement, paid, (now, is_timed), upload);
-        if call.callers_expiry != Time::NEVER {
-            in_flight.set_callers_limit(call.callers_expiry);
+        if call.has_own_limit {
+            in_flight.set_callers_limit(call.expiry);
         }
         Sent {
             response,

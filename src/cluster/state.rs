@@ -48,8 +48,8 @@ pub(super) struct CallState {
     pub(super) expiry: Time,
     /// When a streamed response must have ended.
     pub(super) deadline: Time,
-    /// The soonest of the limits that the caller itself gave.
-    pub(super) callers_expiry: Time,
+    /// Whether its time limits are its caller's, and not the policy's.
+    pub(super) has_own_limit: bool,
     pub(super) timeout: Option<Duration>,
     pub(super) attempt_timeout: Option<Duration>,
     pub(super) idle_timeout: Option<Duration>,
@@ -86,7 +86,7 @@ impl CallState {
             began,
             expiry: Time::NEVER,
             deadline: Time::NEVER,
-            callers_expiry: Time::NEVER,
+            has_own_limit: false,
             timeout: None,
             attempt_timeout: None,
             idle_timeout: None,
@@ -114,16 +114,15 @@ impl CallState {
         policy: &Resolved<'_, Req>,
         hooks: &Hooks<S, Req>,
     ) {
+        let shortest = |hooks: &[TimeoutFn<Req>], given: Option<Duration>| {
+            hooks.iter().filter_map(|of| of(request)).chain(given).min()
+        };
         let after = |span: Option<Duration>| span.map_or(Time::NEVER, |span| self.began + span);
-        let shorter =
-            |one: Option<Duration>, other: Option<Duration>| one.into_iter().chain(other).min();
-        let of_request = |hooks: &[TimeoutFn<Req>]| hooks.iter().filter_map(|of| of(request)).min();
-        let timeout = shorter(of_request(&hooks.timeouts), options.timeout.flatten());
-        let deadline = shorter(of_request(&hooks.deadlines), options.deadline.flatten());
-        self.callers_expiry = after(shorter(timeout, deadline));
-        self.timeout = shorter(timeout, options.timeout.unwrap_or_else(|| policy.timeout()));
-        let given = options.deadline.unwrap_or_else(|| policy.deadline());
-        self.deadline = after(shorter(deadline, given));
+        let usual = (policy.timeout(), policy.deadline());
+        let deadline = shortest(&hooks.deadlines, options.deadline.unwrap_or(usual.1));
+        self.timeout = shortest(&hooks.timeouts, options.timeout.unwrap_or(usual.0));
+        self.deadline = after(deadline);
+        self.has_own_limit = (self.timeout, deadline) != usual;
         self.expiry = after(self.timeout).min(self.deadline);
         self.attempt_timeout =
             (options.attempt_timeout).unwrap_or_else(|| policy.attempt_timeout());

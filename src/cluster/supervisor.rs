@@ -74,8 +74,13 @@ impl<S: ProviderService<Req>, Req> Future for Supervisor<S, Req> {
             let (mut next, mut index) = (None::<Time>, 0);
             while index <= this.later.len() || this.start_due() {
                 match this.poll_attempt(index, cx) {
+                    Some(Ok(ended)) if ended.0.outcome == Some(Outcome::Success) => {
+                        (this.retry.iter())
+                            .for_each(|own| own.on_answer(Outcome::Success, this.call));
+                        return Poll::Ready(ended);
+                    }
                     Some(Ok(ended)) => {
-                        if let Some(answer) = this.on_attempt_end(index, ended) {
+                        if let Some(answer) = this.on_failure(index, ended) {
                             return Poll::Ready(answer);
                         }
                     }
@@ -147,21 +152,18 @@ impl<S: ProviderService<Req>, Req> Supervising<'_, S, Req> {
     }
 
     /// Returns the result if it answers the call. Otherwise keeps it, and has what follows scheduled.
-    #[inline]
-    fn on_attempt_end(&mut self, index: usize, mut ended: Ended<S, Req>) -> Option<Ended<S, Req>> {
+    #[cold]
+    fn on_failure(&mut self, index: usize, mut ended: Ended<S, Req>) -> Option<Ended<S, Req>> {
         let Some(retry) = self.retry.as_mut() else {
             return Some(ended);
         };
-        let Some((outcome, in_flight)) = ended.0.outcome.zip(ended.1.as_mut()) else {
+        let Some((verdict, in_flight)) = ended.0.verdict.as_ref().zip(ended.1.as_mut()) else {
             self.on_unplaced(index, ended);
             return None;
         };
-        let is_final = ended.0.verdict.as_ref().is_none_or(|verdict| {
-            *self.now = self.clock.now().max(*self.now);
-            retry.follow_up(verdict, in_flight.provider_id, self.call, *self.now)
-        });
-        if is_final {
-            retry.on_answer(outcome, self.call);
+        *self.now = self.clock.now().max(*self.now);
+        if retry.follow_up(verdict, in_flight.provider_id, self.call, *self.now) {
+            retry.on_answer(verdict.outcome, self.call);
             return Some(ended);
         }
         if retry.next_scheduled().is_some() {

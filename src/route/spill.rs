@@ -1,6 +1,7 @@
 //! Preferring some providers, and spilling to others in order as those run out of room.
 
 use std::collections::BTreeSet;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use super::spill_share::SpillShares;
@@ -23,21 +24,22 @@ fn draws(subset: &Subset, seed: u64, count: u64) -> impl Iterator<Item = usize> 
 
 /// The first class in which a provider that the call has not tried has room. With none, the call
 /// stays unrouted, and waits for whichever class has some first.
-fn first_with_room<Req>(
+fn first_with_room<Req, Members: Deref<Target = Subset>>(
     route: &Route<'_, Req>,
     mut classes: impl Iterator<Item = u64> + Clone,
+    members_of: impl Fn(u64) -> Members,
 ) -> Option<u64> {
     let (seed, is_fit) = (route.seed(), |index| {
         !route.has_tried(index) && route.has_room(index)
     });
-    let seems_fit = |&class: &u64| match route.remaining_after(class) {
+    let seems_fit = |&class: &u64| match members_of(class) {
         small if small.len() <= MAX_LOOKS => {
             sample_finds(&small, seed, is_fit) || small.iter().any(is_fit)
         }
         large => draws(&large, seed, MAX_LOOKS as u64).any(is_fit),
     };
     let is_fit_after_all = |&class: &u64| {
-        let members = route.remaining_after(class);
+        let members = members_of(class);
         members.len() > MAX_LOOKS && members.iter().any(is_fit)
     };
     (classes.clone().find(seems_fit)).or_else(|| classes.find(is_fit_after_all))
@@ -72,7 +74,9 @@ impl<Req> Router<Req> for Zones {
             true => [REMOTE, LOCAL],
             false => [LOCAL, REMOTE],
         };
-        if let Some(class) = first_with_room(route, order.into_iter()) {
+        if let Some(class) =
+            first_with_room(route, order.into_iter(), |class| &*zones[class as usize])
+        {
             route.apply(class);
         }
     }
@@ -120,7 +124,7 @@ impl<Req> Router<Req> for Tiers {
     fn route(&self, _: &Req, route: &mut Route<'_, Req>) {
         let tiers = self.tiers.iter().map(|&tier| tier.into());
         if self.tiers.len() > 1
-            && let Some(tier) = first_with_room(route, tiers)
+            && let Some(tier) = first_with_room(route, tiers, |tier| route.remaining_after(tier))
         {
             route.apply(tier);
         }

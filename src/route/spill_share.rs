@@ -5,7 +5,7 @@
 //! known only from calls that went there. Until some have, the local zone's own latency at its best
 //! stands in for it, so no call leaves a zone that is as quick as it has ever been.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::provider::{Provider, Subset};
@@ -38,7 +38,7 @@ const MAX_ROUTES: usize = 4096;
 
 /// A controller for each set of providers that earlier routers leave.
 #[derive(Debug, Default)]
-pub(super) struct SpillShares(Mutex<HashMap<u64, Controller>>);
+pub(super) struct SpillShares(Mutex<BTreeMap<u64, Controller>>);
 
 impl SpillShares {
     /// Counts a call that may go to the `[local, remote]` providers, and gives the share.
