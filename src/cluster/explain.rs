@@ -7,7 +7,7 @@ use super::service::Cluster;
 use super::state::CallState;
 use crate::discovery::Snapshot;
 use crate::limit::Demand;
-use crate::policy::{LimitGroups, LimitKind, Matches, Parallel, RetryOn};
+use crate::policy::{LimitGroups, LimitKind, Matches, Parallel};
 use crate::provider::ProviderService;
 use crate::queue::AdmitContext;
 use crate::route::{self, Chain, Explanation};
@@ -42,10 +42,7 @@ impl<S: ProviderService<Req>, Req, C> Cluster<S, Req, C> {
             ("deadline", or_none(policy.deadline())),
             ("idle_timeout", or_none(policy.idle_timeout())),
             ("retries", retries.to_string()),
-            (
-                "retry_on",
-                format!("{:?}", policy.retry_on().unwrap_or(&RetryOn::DEFAULT)),
-            ),
+            ("retry_on", format!("{:?}", policy.retry_on())),
             ("backoff", or_none(policy.backoff())),
             ("resend_refused", policy.resends_refused().to_string()),
             ("repeatable", policy.is_repeatable(request).to_string()),

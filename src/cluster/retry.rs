@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::attempt::AttemptFuture;
 use super::state::{CallState, ClusterState};
 use crate::health::RetryBudget;
-use crate::policy::{Backoff, CallOptions, LatencyQuantile, Matches, Parallel, Resolved, RetryOn};
+use crate::policy::{Backoff, CallOptions, LatencyQuantile, Matches, Parallel, Resolved};
 use crate::provider::ProviderService;
 use crate::report::Outcome;
 use crate::sync::contain;
@@ -188,7 +188,9 @@ impl<S: ProviderService<Req>, Req> RetryState<S, Req> {
                 now,
                 expiry: call.expiry,
                 jitter: cluster.random.next(),
-                is_fleet_shedding: cluster.context.detector.is_fleet_refusing(),
+                // Asking takes the detector's lock, and only a refusal needs the answer.
+                is_fleet_shedding: verdict.outcome.is_refusal()
+                    && cluster.context.detector.is_fleet_refusing(),
             };
             plan.follow_up(&failure, &policy)
         };
@@ -338,8 +340,7 @@ impl RetryPlan {
         let (verdict, now) = (failure.verdict, failure.now);
         let is_resendable = verdict.outcome.is_refusal() && policy.resends_refused();
         let is_shed = is_resendable || verdict.outcome == Outcome::Shed;
-        let conditions = policy.retry_on().unwrap_or(&RetryOn::DEFAULT);
-        let is_listed = conditions.iter().any(|own| own.matches(verdict));
+        let is_listed = policy.retry_on().iter().any(|own| own.matches(verdict));
         if !(is_shed || is_listed && self.is_repeatable) {
             return true;
         }

@@ -437,14 +437,16 @@ impl<'a: 'r, 'r, S: ProviderService<Req>, Req> Search<'_, 'a, 'r, S, Req> {
     fn next_trial(&self, index: usize, blocked: &Blocked) -> Option<Time> {
         let Dispatch { snapshot, cx, .. } = *self.dispatch;
         let state = &snapshot.fleet[index].state;
-        let is_pending = !state.admits(Reach::Well, None, cx.now) && !state.availability.is_down();
-        if is_pending && blocked.error == Error::Busy && !snapshot.policy.health.is_absolute() {
+        if state.availability.is_down() || state.admits(Reach::Well, None, cx.now) {
+            return None;
+        }
+        if blocked.error == Error::Busy && !snapshot.policy.health.is_absolute() {
             state.health.on_needed();
         }
-        let probe = state.health.admits_at().max(cx.now.plus_nanos(1));
-        // One whose time has come can still be waiting for the fleet's allowance of trials.
-        let is_pending = is_pending
-            && (state.health.admits_at() > cx.now || state.admits(Reach::Well, None, cx.now));
+        let due = state.health.admits_at();
+        // That may have made it due. If so, it can still be waiting for the fleet's allowance of trials.
+        let is_pending = due > cx.now || state.admits(Reach::Well, None, cx.now);
+        let probe = due.max(cx.now.plus_nanos(1));
         is_pending.then(|| match self.dispatch.check_provider(index) {
             Err(blocked) if !blocked.may_wake => blocked.until.max(probe),
             _ => probe,

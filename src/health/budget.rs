@@ -19,7 +19,7 @@ const ATTEMPT: u64 = 1_000_000;
 const SAVED_CALLS: u64 = 1_000;
 const RESERVE_REFILL: Duration = Duration::from_secs(10);
 const MAX_RESERVE: u32 = 1_000_000;
-const MAX_TOKENS: f64 = 1_000.0;
+pub(crate) const MAX_TOKENS: f64 = 1_000.0;
 
 /// How many extra attempts the calls may cause. Each call earns a fraction of one, and the
 /// earnings of up to 1,000 calls can be saved.

@@ -86,8 +86,9 @@ impl Judgement<'_> {
     ) -> Option<HealthEvent> {
         let (circuit, kind) = (&self.health.circuit, placement.kind);
         let is_good = report.outcome == Some(Outcome::Success);
-        // A good call is spared the clock.
-        let now = if is_good { sent } else { clock.now() };
+        let is_routine = is_good && kind == CallKind::Ordinary;
+        // A routine call is spared the clock.
+        let now = if is_routine { sent } else { clock.now() };
         self.add_evidence(placement, report.outcome, sent, now);
         self.charge_allowances(placement, report.outcome);
         match is_good {
@@ -101,12 +102,12 @@ impl Judgement<'_> {
             .and_then(|own| circuit.on_report(&own, kind, report, clock))
         {
             Some(Transition::Open(trigger)) => self.eject(trigger, clock.now()),
-            Some(Transition::Close) => self.readmit(clock.now()),
+            Some(Transition::Close) => self.readmit(now),
             Some(Transition::FreeProbe) => Some(HealthEvent::TrialEnded),
             None => None,
         };
-        let needs_review = !(is_good && kind == CallKind::Ordinary || circuit.is_open());
-        let reviewed = needs_review.then(|| self.review(kind, report.outcome, clock.now()));
+        let needs_review = !is_routine && !circuit.is_open();
+        let reviewed = needs_review.then(|| self.review(kind, report.outcome, now));
         (event.max(reviewed.flatten())).max(was_tried.then_some(HealthEvent::TrialEnded))
     }
 

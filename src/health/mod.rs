@@ -19,6 +19,8 @@ pub(crate) use self::avoidance::KeyHash;
 pub use self::breaker::Breaker;
 pub(crate) use self::breaker::CallKind;
 pub use self::budget::Budget;
+#[cfg(feature = "config")]
+pub(crate) use self::budget::MAX_TOKENS;
 pub(crate) use self::budget::RetryBudget;
 pub(crate) use self::classifier::{Classifier, ClassifierSettings};
 pub(crate) use self::config::HealthConfig;

@@ -154,8 +154,9 @@ impl<'a, Req> Resolved<'a, Req> {
         (self.find(|rule| rule.settings.retries)).unwrap_or(DEFAULT_RETRIES)
     }
 
-    pub(crate) fn retry_on(&self) -> Option<&'a [RetryOn]> {
+    pub(crate) fn retry_on(&self) -> &'a [RetryOn] {
         self.find(|rule| rule.settings.retry_on.as_deref())
+            .unwrap_or(&RetryOn::DEFAULT)
     }
 
     pub(crate) fn backoff(&self) -> Option<Backoff> {

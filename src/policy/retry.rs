@@ -39,7 +39,7 @@ pub enum RetryOn {
 }
 
 impl RetryOn {
-    pub(crate) const DEFAULT: [Self; 2] = [Self::Failure, Self::Refusal];
+    pub(super) const DEFAULT: [Self; 2] = [Self::Failure, Self::Refusal];
 
     pub(crate) fn matches(self, verdict: &Verdict) -> bool {
         match self {

@@ -91,9 +91,12 @@ impl Provider {
     /// Whether it may be sent calls: it has weight, and is not down, ejected, paused or avoided.
     #[inline]
     pub fn is_up(&self, now: Time) -> bool {
-        self.weight > 0
-            && !self.state.availability.is_down()
-            && self.state.admits(Reach::Well, None, now)
+        self.is_within(Reach::Well, now)
+    }
+
+    #[inline]
+    pub(crate) fn is_within(&self, reach: Reach, now: Time) -> bool {
+        self.weight > 0 && !self.state.availability.is_down() && self.state.admits(reach, None, now)
     }
 
     /// Whether its circuit breaker is open. It [is up](Self::is_up) again when its probe is due.

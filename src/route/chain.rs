@@ -256,11 +256,7 @@ impl<'a, Req> Route<'a, Req> {
     /// Whether the provider at `index` is up and could take this call now, or as soon as it has
     /// connected or heard from a shared limit. One that keeps giving client errors has none.
     pub fn has_room(&self, index: usize) -> bool {
-        let admits = |own: &Provider| {
-            own.weight() > 0
-                && !own.state.availability.is_down()
-                && own.state.admits(Reach::Unproven, None, self.context.now)
-        };
+        let admits = |own: &Provider| own.is_within(Reach::Unproven, self.context.now);
         self.context.fleet.get(index).is_some_and(admits) && (self.context.has_room)(index)
     }
 }

@@ -9,14 +9,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::{ConfigError, ensure};
-use crate::health::Budget;
+use crate::health::{Budget, MAX_TOKENS};
 use crate::policy::{Backoff, Hedge, RetryOn, Rules};
 use crate::time::CENTURY;
 use crate::verdict::GRPC_CODES;
 
 /// gRPC's clients take any higher `maxAttempts` as this.
 const MAX_ATTEMPTS: f64 = 5.0;
-const MAX_TOKENS: f64 = 1_000.0;
 
 /// By service and method. Either can be empty, which stands for all.
 pub(super) type Methods = BTreeMap<(String, String), MethodSettings>;
